@@ -101,13 +101,13 @@ def prepare_workspace() -> None:
     """Makes the folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
     from huggingface_hub import snapshot_download, utils
 
-    from nrl_trainer.hub.file_patterns import PATTERNS
+    from nrl_trainer.hub.file_patterns import patterns
 
     cache = WORKSPACE / "cache" / "huggingface" / "hub"
     if not any(cache.glob("*/snapshots/*/model.safetensors")):
         announce(f"Downloading {MODEL}")
         utils.disable_progress_bars()
-        snapshot_download(MODEL, cache_dir=cache, **PATTERNS)
+        snapshot_download(MODEL, cache_dir=cache, **patterns())
     # Pods are not root, and fsGroup does nothing for a host path.
     for path in (WORKSPACE, *WORKSPACE.glob("cache/**/*"), WORKSPACE / "cache"):
         if path.stat().st_uid == os.geteuid():

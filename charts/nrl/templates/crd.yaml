@@ -145,6 +145,10 @@ spec:
                     description: Values that replace those of the model's `config.json`, in the trainer, the engines and the
                       export. A mapping, such as `rope_parameters` or `text_config`, is merged with the model's.
                     x-kubernetes-preserve-unknown-fields: true
+                  trustRemoteCode:
+                    type: boolean
+                    description: Runs the Python files that come with the model, at its pinned commit, in the run's pods and
+                      with their rights. Defaults to false.
                 required:
                 - name
                 description: The model to train. It is required without `entrypoint`.

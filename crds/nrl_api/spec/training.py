@@ -62,6 +62,11 @@ class Model(Strict):
         description="Values that replace those of the model's `config.json`, in the trainer, the engines and the "
         "export. A mapping, such as `rope_parameters` or `text_config`, is merged with the model's.",
     )
+    trust_remote_code: bool | None = Field(
+        default=None,
+        description="Runs the Python files that come with the model, at its pinned commit, in the run's pods and with "
+        "their rights. Defaults to false.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

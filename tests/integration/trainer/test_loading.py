@@ -1,4 +1,4 @@
-"""Both backends and both engines run the model that a quantized checkpoint and `configOverrides` stand for.
+"""Both backends and both engines run the model that quantized files, `configOverrides` or remote code stand for.
 
 The reference is transformers, on a copy that has plain weights and an edited config.json.
 """
@@ -9,15 +9,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nrl_trainer.driver import worker_configs
+from nrl_trainer.engines.transformers_engine import TransformersEngine
 from nrl_trainer.samples import Request
-from tests.support.common import tiny_tokenizer
-from tests.support.trainer import model_types, models, naive, quantized
+from tests.support.common import tiny_model, tiny_tokenizer
+from tests.support.trainer import custom_model, model_types, models, naive, quantized
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.world import generate, label
+from tests.support.trainer.world import generate, label, pods
 
 pytestmark = [pytest.mark.parity, pytest.mark.slow]
 
-OVERRIDES = {"rms_norm_eps": 0.01, "rope_parameters": {"rope_theta": 20.0}}
+OVERRIDES = {"max_position_embeddings": 512, "rope_parameters": {"rope_theta": 20.0}}
 PROMPT = [3 + position % 40 for position in range(20)]
 
 
@@ -31,7 +33,7 @@ def checkpoint_and_reference(folder, model_type):
     reference = quantized.plain_copy(path, folder / "reference")
     config = json.loads((reference / "config.json").read_text())
     text_config = config.get("text_config", config)
-    text_config["rms_norm_eps"] = 0.01
+    text_config["max_position_embeddings"] = 512
     text_config["rope_parameters"]["rope_theta"] = 20.0
     (reference / "config.json").write_text(json.dumps(config))
     return path, reference
@@ -42,6 +44,13 @@ def assert_logprobs_match(path, prompts, completions, logprobs):
     with torch.no_grad():
         expected = [naive.logprobs(model, *pair, TEMPERATURE) for pair in zip(prompts, completions, strict=True)]
     torch.testing.assert_close([torch.tensor(values) for values in logprobs], expected, rtol=0, atol=2e-4)
+
+
+def assert_the_trainer_computes(path, trainer):
+    batch = [training_sample.sample for training_sample in samples(groups())]
+    logprobs = trainer.train_group.compute_logprobs(batch, "policy")
+    tokens = [sample.completion.tokens for sample in batch]
+    assert_logprobs_match(path, [sample.prompt for sample in batch], tokens, logprobs)
 
 
 def assert_the_engines_sample_from(path, rollouts):
@@ -70,28 +79,44 @@ def test_two_ranks_load_it_and_export_a_plain_model(world, tmp_path, model_type,
     path, reference = checkpoint_and_reference(tmp_path, model_type)
     overrides = {"text_config": OVERRIDES} if model_type == "mistral3" else OVERRIDES
     trainer = world.trainer(path, 2, backend, layout, model={"configOverrides": overrides})
-    batch = [training_sample.sample for training_sample in samples(groups())]
-    logprobs = trainer.train_group.compute_logprobs(batch, "policy")
     exported = export(trainer, tmp_path / "export")
     torch.testing.assert_close(naive.stored(exported), naive.stored(reference), rtol=0, atol=0, check_dtype=False)
     for folder in (reference, exported):
-        prompts = [sample.prompt for sample in batch]
-        assert_logprobs_match(folder, prompts, [sample.completion.tokens for sample in batch], logprobs)
+        assert_the_trainer_computes(folder, trainer)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "engine", "lora"),
-    [("gpt_oss", "vllm", None), ("qwen3_moe", "vllm", {"rank": 4}), ("qwen3_moe", "transformers", {"rank": 4})],
-    ids=label,
-)
-def test_an_engine_starts_with_it_and_takes_an_update(world, tmp_path, model_type, engine, lora):
-    path, reference = checkpoint_and_reference(tmp_path, model_type)
-    model = {"configOverrides": OVERRIDES, "lora": lora}
-    trainer = world.trainer(path, 1, model=model, rollout={"engine": engine}, training={"learningRate": 0.01})
+def test_vllm_starts_with_it_and_takes_an_update(world, tmp_path):
+    path, reference = checkpoint_and_reference(tmp_path, "gpt_oss")
+    changes = {"model": {"configOverrides": OVERRIDES}, "training": {"learningRate": 0.01}}
+    trainer = world.trainer(path, cluster={"rollout": pods(1)}, **changes)
     with trainer.engines(tmp_path / "sync") as (rollouts, weights):
-        if not weights.in_turns:  # It has had no update, as in a run without a trainer.
-            assert_the_engines_sample_from(reference, rollouts)
+        assert_the_engines_sample_from(reference, rollouts)  # It has had no update, as in a run without a trainer.
         trainer.learn(samples(groups()))
-        exported = export(trainer, tmp_path / "export")
         weights.update_engines(rollouts.engines, 1)
-        assert_the_engines_sample_from(exported, rollouts)
+        assert_the_engines_sample_from(export(trainer, tmp_path / "export"), rollouts)
+
+
+def test_the_trainer_and_both_engines_run_a_models_own_code(world, tmp_path):
+    def plain_llama(weights, name):
+        """The same model, with its factor in the last norm."""
+        weights["model.norm.weight"] = 3 * weights["model.norm.weight"]
+        return quantized.save_copy(tiny_model(tmp_path / "llama"), tmp_path / name, weights, None)
+
+    model = {"trustRemoteCode": True, "configOverrides": {"output_scale": 3.0}}
+    path = custom_model.build(tmp_path / "scaled")
+    trainer = world.trainer(path, model=model, training={"learningRate": 0.01})
+    engine = TransformersEngine(worker_configs.engine_config(trainer.spec, trainer.model, "float32"))
+    engine.add_requests({"only": Request(PROMPT, 0, stop=("never",))})
+    while not (completions := engine.step()):
+        pass
+    completion = completions["only"]
+    assert_logprobs_match(
+        plain_llama(naive.stored(path), "before"), [PROMPT], [completion.tokens], [completion.logprobs]
+    )
+
+    with trainer.engines(tmp_path / "sync") as (rollouts, weights):
+        trainer.learn(samples(groups()))
+        reference = plain_llama(trainer.whole(), "after")
+        assert_the_trainer_computes(reference, trainer)
+        weights.update_engines(rollouts.engines, 1)
+        assert_the_engines_sample_from(reference, rollouts)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
@@ -204,7 +203,7 @@ class TransformersEngine:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._config.model_path)
+        return model_config.read_tokenizer(self._config.model_path, self._config.load_options)
 
     def _read_pretrained(self) -> Any:
         path = self._config.model_path

@@ -2,9 +2,16 @@
 
 from typing import Any
 
-# Both are keyword arguments for `snapshot_download`.
-PATTERNS: dict[str, Any] = {
-    "allow_patterns": ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"],
-    "ignore_patterns": ["*/*"],
-}
-WITHOUT_WEIGHTS = PATTERNS | {"ignore_patterns": ["*/*", "*.safetensors"]}
+CODE = "*.py"
+_WEIGHTS = "*.safetensors"
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+
+
+def patterns(*, weights: bool = True, code: bool = False) -> dict[str, Any]:
+    """Returns keyword arguments for `snapshot_download`."""
+    allowed = list(_SMALL_FILES)
+    if weights:
+        allowed.append(_WEIGHTS)
+    if code:
+        allowed.append(CODE)
+    return {"allow_patterns": allowed, "ignore_patterns": ["*/*"]}

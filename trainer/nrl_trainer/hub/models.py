@@ -14,7 +14,7 @@ from nrl_api.spec.pods import READ_ONLY_CACHE_VARIABLE
 from nrl_api.spec.training import Model
 from nrl_trainer.hub import errors, weight_files
 from nrl_trainer.hub.client import HubClient, HubOutage, Repository
-from nrl_trainer.hub.file_patterns import PATTERNS, WITHOUT_WEIGHTS
+from nrl_trainer.hub.file_patterns import CODE, patterns
 
 T = TypeVar("T")
 
@@ -26,7 +26,10 @@ def repository_of(model: Model) -> Repository:
 def fetch(model: Model, client: HubClient, *, weights: bool) -> Path:
     """Downloads a model, with or without its weights. Returns its folder in a cache, which is named for the commit."""
     repository = repository_of(model)
-    folder = request(repository, client, lambda: _download_snapshot(repository, client.commit_of(repository), weights))
+    code = bool(model.trust_remote_code)
+    folder = request(
+        repository, client, lambda: _download_snapshot(repository, client.commit_of(repository), weights, code)
+    )
     client.pin(repository, folder.name)
     return folder
 
@@ -45,23 +48,24 @@ def request(repository: Repository, client: HubClient, call: Callable[[], T]) ->
         raise UserError(one_line(f"spec.model.name: cannot download {repository.name}: {error}", 400)) from error
 
 
-def _download_snapshot(repository: Repository, commit: str | None, weights: bool) -> Path:
+def _download_snapshot(repository: Repository, commit: str | None, weights: bool, code: bool) -> Path:
     """Returns the model's folder in the read-only cache, if that has all of it, and else in this pod's own."""
     revision = commit or repository.revision
     if read_only_cache := os.environ.get(READ_ONLY_CACHE_VARIABLE):
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # The cache's idea of a branch may be old.
             revision = huggingface_hub.resolve_revision(repository.name, revision=revision).resolved
-        if folder := _complete_snapshot_in(read_only_cache, repository.name, revision):
+        if folder := _complete_snapshot_in(read_only_cache, repository.name, revision, code):
             return folder
-    patterns = PATTERNS if weights else WITHOUT_WEIGHTS
-    return Path(huggingface_hub.snapshot_download(repository.name, revision=revision, **patterns))
+    files = patterns(weights=weights, code=code)
+    return Path(huggingface_hub.snapshot_download(repository.name, revision=revision, **files))
 
 
-def _complete_snapshot_in(cache: str, name: str, revision: str | None) -> Path | None:
+def _complete_snapshot_in(cache: str, name: str, revision: str | None, code: bool) -> Path | None:
     """Returns the model's folder in that cache, or None if it lacks a file."""
     with suppress(OSError, UserError):
         options = {"revision": revision, "cache_dir": cache, "local_files_only": True}
-        folder = Path(huggingface_hub.snapshot_download(name, **options, **PATTERNS))
+        folder = Path(huggingface_hub.snapshot_download(name, **options, **patterns(code=code)))
         weight_files.stored_shapes(folder)  # A cache that an older client has filled has no list of the files.
-        return folder
+        if not code or any(folder.glob(CODE)):
+            return folder
     return None

@@ -4,9 +4,11 @@ transformers dequantizes only whole tensors, and none whose last block is partia
 just its slice of each.
 """
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from nrl_api.errors import UserError
@@ -101,9 +103,11 @@ class _Mxfp4Weight:
         return numbers.flatten(-2)[..., inputs.start - skipped : inputs.stop - skipped].transpose(1, 2)
 
 
-def settings_in(config_document: Json) -> Json | None:
-    """Returns the `quantization_config` of a config.json, which a multimodal model may keep in its `text_config`."""
-    return config_document.get(CONFIG_KEY) or (config_document.get("text_config") or {}).get(CONFIG_KEY)
+def settings_of(folder: Path) -> Json | None:
+    """Returns the `quantization_config` of the model in `folder`. A multimodal one may keep it in its `text_config`."""
+    config_file = folder / "config.json"
+    document = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+    return document.get(CONFIG_KEY) or (document.get("text_config") or {}).get(CONFIG_KEY)
 
 
 def require_supported(settings: Json) -> None:

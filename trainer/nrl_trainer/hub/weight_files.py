@@ -137,12 +137,12 @@ def opened(folder: Path) -> Iterator[WeightFileReader]:
         with _reading(folder):
             files = [stack.enter_context(_open(path)) for path in _paths(folder)]
         file_by_tensor = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - not a dict
-        yield WeightFileReader(file_by_tensor, quantization_of(folder))
+        yield WeightFileReader(file_by_tensor, quantized_weights.settings_of(folder))
 
 
 def headers(folder: Path, remote: Mapping[str, RemoteHeader] | None = None) -> WeightHeaders:
     """Reads only the files' headers. `remote` has the model's files that the folder lacks, by their names."""
-    return WeightHeaders(stored_shapes(folder, remote), quantization_of(folder))
+    return WeightHeaders(stored_shapes(folder, remote), quantized_weights.settings_of(folder))
 
 
 def stored_shapes(folder: Path, remote: Mapping[str, RemoteHeader] | None = None) -> dict[str, Shape]:
@@ -158,12 +158,6 @@ def stored_shapes(folder: Path, remote: Mapping[str, RemoteHeader] | None = None
     with _reading(folder), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         shapes_by_file = pool.map(shapes_in, _paths(folder, remote))
         return {name: shape for shapes in shapes_by_file for name, shape in shapes.items()}
-
-
-def quantization_of(folder: Path) -> Json | None:
-    """Returns the `quantization_config` of the model in `folder`, if it has one."""
-    config_file = folder / "config.json"
-    return quantized_weights.settings_in(json.loads(config_file.read_bytes())) if config_file.exists() else None
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nrl_trainer.models import vision
+from nrl_trainer.models import remote_code, vision
 
 # Entries of a config's `layer_types`. The layers of the first set mix tokens by our attention or not at all.
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
@@ -23,6 +23,8 @@ def model_class(config: Any) -> Any:
 
     if config.is_encoder_decoder:
         return None
+    if own_class := remote_code.model_class(config):
+        return own_class
     classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if is_multimodal(config) else MODEL_FOR_CAUSAL_LM_MAPPING
     return classes.get(type(config), None)
 

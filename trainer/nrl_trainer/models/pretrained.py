@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,18 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.hub import errors, models, quantized_weights, weight_files
+from nrl_trainer.hub import errors, file_patterns, models, quantized_weights, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron import registry
 from nrl_trainer.models.model_config import LoadOptions
+from nrl_trainer.models.remote_code import RemoteCodeNeededError
 
 _FINGERPRINTED_FILES = (
     "config.json",
@@ -69,7 +71,7 @@ class Pretrained:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     def fingerprint(self, remote: Mapping[str, HubWeightFile] | None = None) -> str:
-        """A digest of the config, the tokenizer and the weights. The two ends of a weight file are enough to tell it.
+        """A digest of the config, the tokenizer, any trusted code, and the two ends of each weight file.
 
         `remote` are the weight files that have not been downloaded. The result is the same as if they had been.
         """
@@ -77,6 +79,7 @@ class Pretrained:
         remote = remote or {}
         paths = [path for pattern in _FINGERPRINTED_FILES for path in folder.glob(pattern) if path.name not in remote]
         paths += [folder / name for pattern in _FINGERPRINTED_FILES for name in remote if fnmatchcase(name, pattern)]
+        paths += self._code_files()
         digest = hashlib.sha256()
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             for batch in batched(sorted(paths), _FILES_AT_ONCE):
@@ -85,15 +88,20 @@ class Pretrained:
         return digest.hexdigest()
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
-        """Writes the configs and the tokenizer of an export."""
+        """Writes the configs, the tokenizer and any code of an export."""
         config = self.read_config()
         config.dtype = dtype
         config.save_pretrained(folder)
         self._save_tokenizer(folder)
+        for file in self._code_files():
+            shutil.copyfile(file, folder / file.name)
         if self.source.lora:
             adapter_config = lora.peft_config(self.source.lora, build_meta_model(config), self.source.name, self.commit)
             adapter_config.save_pretrained(folder / "adapter")
         self._save_generation_config(folder, config)
+
+    def _code_files(self) -> list[Path]:
+        return list(Path(self.path).glob(file_patterns.CODE)) if self.source.trust_remote_code else []
 
     def _save_tokenizer(self, folder: Path) -> None:
         """Saves the tokenizer, or the processor that holds it, with the chat template that the run used."""
@@ -131,16 +139,21 @@ def _fingerprinted_bytes(path: Path, remote: HubWeightFile | None) -> bytes:
         return start + stream.read()
 
 
+def read_any_config(model: Model, path: str, options: LoadOptions) -> Any:
+    """Reads the transformers config in `path`, whether or not we can train its model."""
+    with _reading(model, "config"):
+        return model_config.read(path, options)
+
+
 def read_config(model: Model, path: str) -> Any:
     """Reads the transformers config in `path`. Raises `UserError` for a model that we cannot train."""
     if not Path(path, "config.json").is_file():
         raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
-    with _reading(model, "config"):
-        config = model_config.read(path, LoadOptions.of(model))
+    config = read_any_config(model, path, LoadOptions.of(model))
     if not architecture.model_class(config):
         reason = f"{config.model_type} is not a causal language model"
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
-    if quantization := weight_files.quantization_of(Path(path)):
+    if quantization := quantized_weights.settings_of(Path(path)):
         quantized_weights.require_supported(quantization)
     if model.lora:
         lora.require_targets(model.lora, build_meta_model(config))
@@ -152,7 +165,7 @@ def read_tokenizer(model: Model, path: str) -> Any:
     with _reading(model, "processor"):
         processor = vision.processor_of(path)
     with _reading(model, "tokenizer"):
-        tokenizer = processor.tokenizer if processor else AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = processor.tokenizer if processor else model_config.read_tokenizer(path, LoadOptions.of(model))
     if processor:  # Only its template is sure to know of images.
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     # Where the files are missing, transformers makes some families a tokenizer that knows no text.
@@ -193,6 +206,11 @@ def _reading(model: Model, part: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):  # transformers has no type for this error.
+            raise RemoteCodeNeededError(
+                f"spec.model.name: {model.name} needs its own code for its {part}; read that code, and if you trust "
+                "it, set spec.model.trustRemoteCode"
+            ) from None
         raise UserError(one_line(f"spec.model.name: cannot read the {part} of {model.name}: {error}", 400)) from error
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nrl_api.errors import UserError, one_line
+from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
@@ -16,19 +16,14 @@ _TEMPLATE_TOKENS = 2048
 def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> AuxiliaryModelInfo:
     """Reads and checks the model's config and tokenizer. It checks the weights only if they are in a local folder."""
     from nrl_trainer.hub import weight_files
-    from nrl_trainer.models import model_config, pretrained
+    from nrl_trainer.models import pretrained
 
     model = auxiliary.model
     if model.engine == "vllm" and not VLLM.folder():
         raise UserError(f"{auxiliary.field}.engine: vllm is not installed here; use transformers")
     with auxiliary.relabel_errors():
         path = Path(pretrained.fetch(auxiliary.source, hub, weights=False))
-        try:
-            config = model_config.read(str(path), auxiliary.load_options)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                one_line(f"spec.model.name: cannot read the config of {model.model}: {error}", 400)
-            ) from None
+        config = pretrained.read_any_config(auxiliary.source, str(path), auxiliary.load_options)
         tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():

@@ -13,7 +13,9 @@ from nrl_api.spec.training import Model
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template
+from nrl_trainer.hub import quantized_weights
 from nrl_trainer.hub.client import HubClient
+from nrl_trainer.models.remote_code import ONLY_THE_POLICY, RemoteCodeNeededError
 from nrl_trainer.preflight import gpu_memory, gpus, host_footprint, host_memory, parallelism
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.model_shape import ModelShape
@@ -148,6 +150,8 @@ class ModelChecks:
             except UserError as error:
                 if self._is_policy:
                     raise
+                if isinstance(error, RemoteCodeNeededError):
+                    raise UserError(f"{_CRITIC_FIELD}: {self._spec.model.name} {ONLY_THE_POLICY}") from None
                 lines = (
                     line.replace(_POLICY_FIELD, _CRITIC_FIELD).replace("spec.model.", "spec.algorithm.critic.")
                     for line in error.problems
@@ -178,10 +182,8 @@ class ModelChecks:
 
 def _require_our_loader(spec: TrainingSpec, path: str) -> None:
     """Raises if `engineArgs` names a loader for a quantized model, whose weights vLLM must get from ours."""
-    from nrl_trainer.hub import weight_files
-
     load_format = (spec.rollout.engine_args or {}).get("load_format", "auto")
-    if load_format != "auto" and weight_files.quantization_of(Path(path)):
+    if load_format != "auto" and quantized_weights.settings_of(Path(path)):
         raise UserError("spec.rollout.engineArgs.load_format: nrl reads a quantized model's weights itself; remove it")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nrl_api.errors import UserError, divisors, either
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.models import architecture, lora, remote_code, vision
 from nrl_trainer.models.dimensions import attention_shapes, head_size
 from nrl_trainer.models.megatron import registry
 from nrl_trainer.models.megatron.description import ModelDescription
@@ -27,6 +27,8 @@ def checked_config(spec: TrainingSpec, path: str) -> Any:
 
 def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True) -> list[str]:
     """Returns what does not fit the model. Each problem names the values that fit both it and the hardware."""
+    if spec.training.backend == "megatron" and remote_code.model_class(config):
+        return [f"{remote_code.FIELD}: megatron cannot run the model's own code; remove this field, or use fsdp"]
     if spec.training.backend == "megatron" and (reason := registry.unsupported_reason(config)):
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
     if config.model_type in vision.FAMILIES and spec.algorithm.critic.model:
@@ -128,6 +130,8 @@ def _engine_problems(spec: TrainingSpec, config: Any) -> Iterator[str]:
     derives_heads = spec.rollout.engine == "vllm" and config.model_type == "qwen2"
     if derives_heads and head_size(config) * config.num_attention_heads != config.hidden_size:
         yield "spec.rollout.engine: vLLM would ignore this qwen2 model's head_dim; use transformers"
+    if spec.rollout.engine == "vllm" and config.model_type == "gpt_oss" and config.rms_norm_eps != 1e-5:
+        yield "spec.rollout.engine: vLLM would ignore this gpt_oss model's rms_norm_eps; use transformers"
     size = spec.rollout.tensor_parallel
     if size == 1:
         return

@@ -10,14 +10,14 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
 from nrl_api.spec.parallelism import Parallelism
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.models import pretrained
+from nrl_trainer.models import model_config, pretrained, remote_code
 from nrl_trainer.models.megatron import registry
 from nrl_trainer.preflight.parallelism import checked_config
 from nrl_trainer.samples import Sample
@@ -40,6 +40,8 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         raise UserError(f"spec.mode: rehearse takes the mode train, not {spec.mode}")
     source = pretrained.fetch(spec.model, weights=False)
     config = checked_config(spec, source)
+    if remote_code.model_class(config):
+        raise UserError(f"{remote_code.FIELD}: rehearse cannot shrink a model that runs its own code; try --local")
     if config.model_type not in registry.model_types():
         raise UserError(
             f"spec.model.name: rehearse can shrink {', '.join(registry.model_types())}, not {config.model_type}"
@@ -51,7 +53,7 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         )
     small_spec = _shrunk_spec(spec, folder)
     _save_miniature(config.get_text_config(), small_spec, folder)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    model_config.read_tokenizer(source, model_config.LoadOptions.of(spec.model)).save_pretrained(folder)
     for file in Path(source).glob("generation_config.json"):
         shutil.copyfile(file, folder / file.name)
     return small_spec

@@ -17,6 +17,7 @@ from nrl_api.spec.training import Model
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Messages
 from nrl_trainer.models.model_config import LoadOptions
+from nrl_trainer.models.remote_code import ONLY_THE_POLICY, RemoteCodeNeededError
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
 
@@ -79,6 +80,8 @@ class AuxiliarySettings:
             yield
         except RetryableError:
             raise
+        except RemoteCodeNeededError:
+            raise UserError(f"{self.field}.model: {self.model.model} {ONLY_THE_POLICY}") from None
         except UserError as error:
             problems = [_POLICY_FIELD.sub(auxiliary_field, problem) for problem in error.problems]
             raise type(error)(*problems) from error.__cause__

@@ -26,7 +26,8 @@ USED_BY = {
     "fsGroup suspend ttlSecondsAfterFinished keepClusterSeconds checkpoints.gracePeriodSeconds",
     "program": "entrypoint framework",
     "loop": "mode debug monitors model.name model.revision model.dtype model.chatTemplate algorithm.name "
-    "model.configOverrides training.seed resumeFrom.path data.maxTokens data.maxPromptTokens data.eval buffer.kind",
+    "model.configOverrides model.trustRemoteCode "
+    "training.seed resumeFrom.path data.maxTokens data.maxPromptTokens data.eval buffer.kind",
     "rows": "data.systemPrompt data.templateArgs data.overlong",
     "train-rows": "data.train data.mixture",
     "train-rows engines": "data.mixture[].rewards algorithm.groupSize",

@@ -12,7 +12,7 @@ from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_api.storage.records import CheckpointManifest
 from nrl_trainer.models import model_config
 from nrl_trainer.models.model_config import LoadOptions
-from nrl_trainer.preflight import rehearsal
+from nrl_trainer.preflight import parallelism, rehearsal
 from nrl_trainer.resuming import experiment
 from nrl_trainer.resuming.resume_points import ResumePoint
 from tests.support.common import spec, tiny_model
@@ -100,6 +100,13 @@ def test_an_override_that_would_not_work_is_refused(tmp_path, model_type, overri
 def test_the_spec_refuses_what_no_model_takes(overrides, words):
     with pytest.raises(ValidationError, match=words):
         Model.model_validate({"name": "org/model", "configOverrides": overrides})
+
+
+def test_a_key_that_vllm_ignores_needs_the_other_engine(tmp_path):
+    config = read(tmp_path, {"model_type": "gpt_oss"}, {"rms_norm_eps": 0.01})
+    (problem,) = parallelism.model_problems(spec(rollout={"engine": "vllm"}), config)
+    assert "vLLM would ignore this gpt_oss model's rms_norm_eps" in problem
+    assert parallelism.model_problems(spec(rollout={"engine": "transformers"}), config) == []
 
 
 @pytest.mark.integration

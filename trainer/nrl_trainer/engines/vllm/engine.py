@@ -207,6 +207,7 @@ def _common_options(config: EngineConfig) -> dict[str, object]:
         "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
         "weight_transfer_config": {"backend": BACKEND},
         "use_tqdm_on_load": False,
+        "trust_remote_code": config.load_options.trusts_remote_code,
         **debugging.vllm_options(),
     }
 
