@@ -32,13 +32,20 @@ PARTS = [
     *(BundlePart(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
     BundlePart("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
 ]
+# These run only if they are named, since the bundle does not bring vLLM.
+PARTS_WITH_VLLM = [
+    BundlePart("fp8-dense", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen2"}),
+    BundlePart("fp8-moe", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen3_moe"}),
+]
 
 
 def main() -> int:
-    by_name = {part.name: part for part in PARTS}
+    by_name = {part.name: part for part in (*PARTS, *PARTS_WITH_VLLM)}
     parser = argparse.ArgumentParser("run", description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
-    parser.add_argument("parts", nargs="*", default=[], help=f"some of {', '.join(by_name)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", default=[], help=f"some of {', '.join(by_name)}; by default all that need no vLLM"
+    )
     parser.add_argument("--tiny", action="store_true", help="shrink every part, for a simulated GPU")
     parser.add_argument("--seconds", type=float, help=f"the limit for all parts together; {_SECONDS} unless --tiny")
     arguments = parser.parse_intermixed_args()
@@ -47,7 +54,8 @@ def main() -> int:
     if not arguments.output.parent.is_dir():
         parser.error(f"there is no folder {arguments.output.parent} for the output; make it first")
 
-    parts = [MACHINE, *(by_name[name] for name in dict.fromkeys(arguments.parts or by_name))]
+    named_parts = [by_name[name] for name in dict.fromkeys(arguments.parts)]
+    parts = [MACHINE, *(named_parts or PARTS)]
     if arguments.tiny:
         parts = [replace(part, seconds=_TINY_SECONDS_A_PART) for part in parts]
     seconds = arguments.seconds or (math.inf if arguments.tiny else _SECONDS)

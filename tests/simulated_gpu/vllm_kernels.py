@@ -114,6 +114,32 @@ def moe_sum(*, input, output, topk_ids=None, expert_map=None):
     output.copy_(input.float().sum(dim=1))
 
 
+def per_token_group_fp8_quant(*, input, output_q, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0, **_layout):
+    """The strides of `output_s` give its layout."""
+    groups = input.float().unflatten(-1, (-1, group_size))
+    scales = groups.abs().amax(dim=-1, keepdim=True).clamp(min=eps) / fp8_max
+    if scale_ue8m0:
+        scales = scales.log2().ceil().exp2()
+    output_q.copy_((groups / scales).clamp(fp8_min, fp8_max).flatten(-2))
+    output_s.copy_(scales[..., 0])
+
+
+def silu_and_mul_per_block_quant(*, out, input, scales, group_size, scale_ub=None, is_scale_transposed=False):
+    _refuse(scale_ub=scale_ub)
+    gate, up = input.float().chunk(2, dim=-1)
+    largest = torch.finfo(out.dtype).max
+    settings = {"group_size": group_size, "eps": 1e-10, "fp8_min": -largest, "fp8_max": largest, "scale_ue8m0": False}
+    per_token_group_fp8_quant(input=silu(gate) * up, output_q=out, output_s=scales, **settings)
+
+
+def cutlass_scaled_mm(*, out, a, b, a_scales, b_scales, bias):
+    """The block-wise form. `a` has a scale for each 128 inputs of a token, and `b` for each block of 128 by 128."""
+    _refuse(bias=bias, other_scales=b_scales.shape != (b.shape[0] // 128, -(-b.shape[1] // 128)))
+    a_factors = a_scales.repeat_interleave(128, dim=1)
+    b_factors = b_scales.repeat_interleave(128, dim=0).repeat_interleave(128, dim=1)[:, : b.shape[1]]
+    out.copy_((a.float() * a_factors) @ (b.float() * b_factors))
+
+
 # By the extension module that defines the operators.
 BY_LIBRARY = {
     "vllm._C_stable_libtorch": {
@@ -121,6 +147,9 @@ BY_LIBRARY = {
         "_C::fused_add_rms_norm": fused_add_rms_norm,
         "_C::silu_and_mul": silu_and_mul,
         "_C::rotary_embedding": rotary_embedding,
+        "_C::per_token_group_fp8_quant": per_token_group_fp8_quant,
+        "_C::silu_and_mul_per_block_quant": silu_and_mul_per_block_quant,
+        "_C::cutlass_scaled_mm": cutlass_scaled_mm,
         "_C_cache_ops::reshape_and_cache_flash": reshape_and_cache_flash,
     },
     "vllm.vllm_flash_attn._vllm_fa3_C": {

@@ -2091,6 +2091,12 @@ spec:
                     minimum: 1
                     default: 1
                     description: The number of GPUs of one pod that make up an engine. Without GPUs, it counts processes.
+                  quantization:
+                    type: string
+                    description: With `fp8`, vLLM generates with block-wise FP8 weights, which it quantizes again at each
+                      weight sync. It needs GPUs that have FP8. The trainer's precision stays as it is.
+                    enum:
+                    - fp8
                   engineArgs:
                     type: object
                     description: Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`.
@@ -3419,6 +3425,9 @@ spec:
             - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.stop
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engineArgs
@@ -3646,6 +3655,9 @@ spec:
             - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.stop
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.engineArgs
@@ -3729,6 +3741,10 @@ spec:
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.stop
+            - rule: '!((self.?rollout.?quantization.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) ||
                 ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
@@ -3833,6 +3849,19 @@ spec:
                 || (self.?evaluation.?run.hasValue()))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?rollout.?engine.orValue("") in ["transformers"]))'
+              message: 'needs engine: vllm'
+              fieldPath: .rollout.quantization
+            - rule: '!((self.?rollout.?quantization.hasValue()) && !((self.?cluster.?rollout.?gpus.orValue(0) > 0) || (!(self.?cluster.?rollout.hasValue())
+                && (self.?cluster.?trainer.?gpus.orValue(0) > 0))))'
+              message: needs engines with GPUs
+              fieldPath: .rollout.quantization
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?model.?dtype.orValue("") in ["float32"]))'
+              message: 'needs model.dtype: auto or bfloat16'
+              fieldPath: .rollout.quantization
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?model.?lora.hasValue()))'
+              message: does not work with model.lora
+              fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?maxStaleness.orValue(0) > 0) && (self.?mode.orValue("train") != "train"))'
               message: needs the mode train, in which generating overlaps learning
               fieldPath: .rollout.maxStaleness

@@ -160,9 +160,23 @@ def _worker_rules() -> Iterator[ValidationRule]:
         ~_UPDATES_WEIGHTS & ~_HAS_CHECKPOINT,
         "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
     )
+    yield from _quantization_rules()
     yield unused(
         "rollout.maxStaleness",
         differs("mode", "train"),
         "needs the mode train, in which generating overlaps learning",
         above("rollout.maxStaleness", 0),
     )
+
+
+def _quantization_rules() -> Iterator[ValidationRule]:
+    has_own_pods = given("cluster.rollout")
+    has_gpus = above("cluster.rollout.gpus", 0) | (~has_own_pods & above("cluster.trainer.gpus", 0))
+    obstacles = {
+        "needs engine: vllm": among("rollout.engine", "transformers"),
+        "needs engines with GPUs": ~has_gpus,
+        "needs model.dtype: auto or bfloat16": among("model.dtype", "float32"),
+        "does not work with model.lora": given("model.lora"),
+    }
+    for message, is_present in obstacles.items():
+        yield ValidationRule("rollout.quantization", given("rollout.quantization") & is_present, message)

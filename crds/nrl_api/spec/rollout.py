@@ -22,11 +22,8 @@ _RESERVED_ENGINE_ARGS = {
     ("logprobs_mode", "generation_config", "override_generation_config", "speculative_config"): (
         "the engine must sample from the distribution that the trainer learns"
     ),
-    (
-        "quantization",
-        "quantization_config",
-        "moe_backend",
-    ): "weights are updated in place, so they must keep their form",
+    ("quantization", "quantization_config"): "weight updates must know of it; set spec.rollout.quantization",
+    ("moe_backend",): "weights are updated in place, so they must keep their form",
     ("weight_transfer_config", "worker_extension_cls", "enable_sleep_mode"): "nrl sets it for the weight sync",
 }
 _COLOCATED_ENGINES_SLEEP = "engines that share GPUs sleep while the trainer learns"
@@ -84,6 +81,11 @@ class Rollout(Strict):
         ge=1,
         le=64,
         description="The number of GPUs of one pod that make up an engine. Without GPUs, it counts processes.",
+    )
+    quantization: Annotated[Literal["fp8"] | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None,
+        description="With `fp8`, vLLM generates with block-wise FP8 weights, which it quantizes again at each weight "
+        "sync. It needs GPUs that have FP8. The trainer's precision stays as it is.",
     )
     engine_args: Annotated[dict[str, JsonValue] | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None, description="Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`."

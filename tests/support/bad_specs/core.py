@@ -2,6 +2,7 @@
 
 from tests.support.common import PROGRAM
 
+FP8 = {"quantization": "fp8"}
 GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
 SCRATCH = {"mountPath": "/a", "emptyDir": {}}
 REPOSITORY = {"url": "https://git.example/team/project"}
@@ -60,6 +61,15 @@ BAD_SPECS = [
     ({"rollout": {"tensorParallel": 3}, "cluster": GPUS}, "spec.rollout.tensorParallel", "it may be 1, 2, 4 or 8"),
     ({"rollout": {"tensorParallel": 2, "engine": "transformers"}}, "spec.rollout.tensorParallel", "needs engine: vllm"),
     ({"rollout": {"engineArgs": {"a": 1}, "engine": "transformers"}}, "spec.rollout.engineArgs", "needs engine: vllm"),
+    ({"rollout": FP8 | {"engine": "transformers"}, "cluster": GPUS}, "spec.rollout.quantization", "needs engine: vllm"),
+    ({"rollout": FP8, "cluster": {"trainer": {"gpus": 0}}}, "spec.rollout.quantization", "needs engines with GPUs"),
+    (
+        {"rollout": FP8, "cluster": GPUS | {"rollout": {"gpus": 0}}},
+        "spec.rollout.quantization",
+        "needs engines with GPUs",
+    ),
+    ({"rollout": FP8, "model": {"dtype": "float32"}, "cluster": GPUS}, "spec.rollout.quantization", "auto or bfloat16"),
+    ({"rollout": FP8, "model": {"lora": {}}, "cluster": GPUS}, "spec.rollout.quantization", "not work with model.lora"),
     ({"rollout": {"maxStaleness": 1}, "cluster": GPUS}, "spec.rollout.maxStaleness", "needs cluster.rollout"),
     ({"rollout": {"weightSync": {"everySteps": 3}}}, "spec.rollout.weightSync.everySteps", "maxStaleness: 2 or more"),
     (

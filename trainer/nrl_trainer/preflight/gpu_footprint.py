@@ -73,7 +73,8 @@ def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     if not (isinstance(fraction, int | float) and fraction > 0) or "kv_cache_memory_bytes" in arguments:
         fraction = 1
     offloads_weights = any("offload" in name for name in arguments)
-    return GpuNeed(0 if offloads_weights else weights, weights + kv_cache + OVERHEAD, fraction)
+    likely = weights + kv_cache + _quantizing_bytes(spec, shape) + OVERHEAD
+    return GpuNeed(0 if offloads_weights else weights, likely, fraction)
 
 
 def resident_engine_bytes(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> float:
@@ -87,7 +88,7 @@ def resident_engine_bytes(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int)
     if spec.rollout.engine != "vllm":
         return engine_need(spec, shape).likely
     arguments = spec.rollout.engine_args or {}
-    fixed = _engine_weights(spec, shape) + _VLLM_SCRATCH
+    fixed = _engine_weights(spec, shape) + _VLLM_SCRATCH + _quantizing_bytes(spec, shape)
     if isinstance(stated_cache := arguments.get("kv_cache_memory_bytes"), int | float):
         return fixed + stated_cache + OVERHEAD
     if isinstance(fraction := arguments.get("gpu_memory_utilization"), int | float):
@@ -112,7 +113,7 @@ def sync_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
         transient = max(min(bucket_size, width * adapters), largest_tensor)
     else:
         transient = max(bucket_size, largest_tensor) + 4 * adapters  # To be merged, adapters are gathered in full.
-    return GpuNeed(weights, weights + transient + 2 * OVERHEAD)
+    return GpuNeed(weights, weights + transient + _quantizing_bytes(spec, shape) + 2 * OVERHEAD)
 
 
 def frozen_bytes(spec: TrainingSpec, shape: ModelShape) -> float:
@@ -153,7 +154,18 @@ def _bytes_per_number(spec: TrainingSpec) -> int:
 
 def _engine_weights(spec: TrainingSpec, shape: ModelShape) -> float:
     parameters = shape.parameters + engine_adapter_parameters(spec, shape)
-    return _bytes_per_number(spec) * parameters / spec.rollout.tensor_parallel
+    size = _bytes_per_number(spec) * parameters
+    if spec.rollout.quantization:  # The layers then take one byte for a number. Their scales are negligible.
+        size -= (_bytes_per_number(spec) - 1) * (shape.parameters - shape.outside_layers)
+    return size / spec.rollout.tensor_parallel
+
+
+def _quantizing_bytes(spec: TrainingSpec, shape: ModelShape) -> float:
+    """Returns what an engine needs to quantize a layer: its whole weights, and its own shard in bfloat16 and in FP8."""
+    if not spec.rollout.quantization:
+        return 0
+    layer = max(map(sum, zip(shape.dense_per_layer, shape.experts_per_layer, strict=True)))
+    return layer * (2 + 3 / spec.rollout.tensor_parallel)
 
 
 def _kv_cache_per_sample(spec: TrainingSpec, shape: ModelShape) -> float:

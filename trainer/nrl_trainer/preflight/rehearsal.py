@@ -161,6 +161,8 @@ def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
     algorithm["updates"]["miniBatches"] = min(2, spec.algorithm.updates.mini_batches)
     if spec.algorithm.has_critic:
         algorithm["critic"] |= {"model": None, "revision": None, "warmUpSteps": 0}
+    if document["rollout"].pop("quantization", None):
+        log.warning("FP8 rollouts need GPUs, so the rehearsal goes without them")
     document["rollout"] |= {"maxNewTokens": min(8, spec.rollout.max_new_tokens), "engineArgs": None}
 
 

@@ -41,6 +41,7 @@ _FIXED_BY_MODE = {
         "spec.rollout.temperature",
         "spec.rollout.maxNewTokens",
         "spec.rollout.stop",
+        "spec.rollout.quantization",
     ),
 }
 _ADVICE = "change it back to resume, or use a new run directory"

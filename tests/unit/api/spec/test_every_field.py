@@ -97,6 +97,7 @@ COMPANIONS = {
     "training.parallelism.virtualStages": merge(RANKS, {"training": {"parallelism": {"pipeline": 2}}}),
     "training.schedule.finalShare": {"training": {"schedule": {"decay": "linear"}}},
     "rollout.weightSync.everySteps": {"rollout": {"maxStaleness": 2}},
+    "rollout.quantization": {"cluster": {"trainer": {"gpus": 1}}},
     "workflow": {"workflow": {"name": "tasks:solve"}},
     "evaluation.everySteps": {"data": {"eval": [SET]}},
     "resumeFrom": {"resumeFrom": {"path": "/workspace/run"}},

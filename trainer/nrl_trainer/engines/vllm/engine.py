@@ -55,6 +55,8 @@ class VllmEngine:
         from nrl_trainer.engines.vllm import lora as vllm_lora
 
         options |= _common_options(config)
+        if config.rollout.quantization:
+            options |= _fp8_options()
         hf_config = config.read_hf_config()
         has_vision = hf_config.model_type in vision.FAMILIES
         if has_vision:
@@ -223,6 +225,18 @@ def _lora_options(adapter: Lora, meta_model: Any) -> dict[str, object]:
         # Otherwise the embeddings and every expert would get a slot too, and kernels that add its zeros.
         "lora_target_modules": sorted({name.rpartition(".")[2] for name in layers}),
     }
+
+
+def _fp8_options() -> dict[str, object]:
+    from vllm.platforms import current_platform
+
+    if not current_platform.supports_fp8():
+        gpu_name = current_platform.get_device_name()
+        raise UserError(
+            f"spec.rollout.quantization: {gpu_name} has no FP8; use Ada, Hopper or newer GPUs, or remove it"
+        )
+    # A router is tiny, and its rounding would send tokens to other experts.
+    return {"quantization": "fp8_per_block", "quantization_config": {"ignore": [r"re:.*\.mlp\.gate$"]}}
 
 
 def _gpu_options(config: EngineConfig) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Our transfer backend for vLLM's weight update API. It runs in each of an engine's workers.
 
-vLLM's own backends need CUDA. This one is the same on a CPU, and loads in place, with no second copy of a layer.
+vLLM's own backends need CUDA. This one is the same on a CPU, and loads in place, with no second copy of a layer
+unless that is in FP8.
 """
 
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from nrl_api.errors import UserError
 from nrl_api.spec.training import Lora
 from nrl_trainer.engines.vllm import dequantizing_loader
+from nrl_trainer.engines.vllm.fp8 import Fp8Layers
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
 from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import Rendezvous
@@ -42,6 +44,7 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.adapter: WorkerAdapter | None = None  # If there is one, updates are for it alone.
+        self._fp8_layers = Fp8Layers(self.model)
         self._receiver = WeightReceiver(self.device, self._load_weights)
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
@@ -53,6 +56,7 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
                 f"spec.rollout.engine: vLLM rearranges the weights of {type(self.model).__name__} once they are "
                 "loaded, so they cannot be updated; use transformers"
             )
+        self._fp8_layers.start_update()
 
     def receive_weights(self, source: BucketSource) -> None:
         self._receiver.receive(source)
@@ -61,9 +65,9 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         if self.adapter:
             self._receiver.finish(self.adapter.names)
             return
-        self._receiver.finish(
-            name for name, _ in self.model.named_parameters() if not name.endswith(_DERIVED_PARAMETERS)
-        )
+        self._fp8_layers.finish_update(self.model_config)
+        names = (name for name, _ in self.model.named_parameters() if not name.endswith(_DERIVED_PARAMETERS))
+        self._receiver.finish(name for name in names if not self._fp8_layers.owns(name))
         # Attention layers keep tensors that they compute from their weights: MLA's matrices, or sinks in float32.
         with torch.no_grad():
             for layer in filter(is_deferred_attention_layer, self.model.modules()):
@@ -76,6 +80,8 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         """Copies a bucket into vLLM's model, whose own loader takes this worker's shard of each weight."""
         if self.adapter:
             return self.adapter.receive(weights)
+        if self._fp8_layers:  # vLLM keeps a layer's weights until all have come, and the next bucket overwrites these.
+            weights = {name: weight.clone() for name, weight in weights.items()}
         # GPT-OSS's loader zeroes a bias where it lies, and other workers may map the same bucket.
         weights = {name: weight.clone() if name.endswith("bias") else weight for name, weight in weights.items()}
         loaded: Iterable[str] = self.model.load_weights(weights.items())
