@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nrl_trainer.samples import Request, Sample
+from tests.support.trainer import quantized
 from tests.support.trainer.batches import groups, samples
 from tests.support.trainer.world import generate
 
@@ -29,12 +30,14 @@ def mean_gap(trainer, completions):
         pytest.param("llama", {"engine": "transformers"}, True, id="transformers"),
         pytest.param("llama", {}, True, id="vllm"),
         pytest.param("qwen3_moe", {}, True, id="vllm-moe"),
+        pytest.param("llama-fp8", {}, True, id="vllm-quantized-files"),
         pytest.param("llama", {"engineArgs": {"enable_lora": False}}, False, id="vllm-merged"),
     ],
 )
 def test_after_each_wake_it_samples_from_the_trainers_policy(world, model, tmp_path, name, rollout, sends_adapter):
+    path = quantized.fp8_copy(model("llama"), tmp_path / name) if name == "llama-fp8" else model(name)
     trainer = world.trainer(
-        model(name),
+        path,
         model={"dtype": "bfloat16", "lora": {"rank": 4}},
         training={"learningRate": 0.01},
         rollout=rollout | {"maxNewTokens": 4},
