@@ -3663,6 +3663,10 @@ spec:
             - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .cluster.rollout
+            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && (self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .training.routerReplay
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]))'
               message: sft and dpo sample no completions; remove it
@@ -3752,6 +3756,10 @@ spec:
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .cluster.rollout
+            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .training.routerReplay
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && ((self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it

@@ -175,7 +175,7 @@ class Training(Strict):
         description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
         "It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.",
     )
-    router_replay: Annotated[bool, UsedBy.RL_LOSS] = Field(
+    router_replay: Annotated[bool, Needs.ROLLOUTS, UsedBy.OPTIMIZER] = Field(
         default=True,
         description="If true, a mixture of experts is trained with the experts that the engine chose for each token. "
         "It has no effect where the engine cannot report them.",

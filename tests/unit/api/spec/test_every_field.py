@@ -36,6 +36,7 @@ USED_BY = {
     "data.eval[].passLabel",
     "engines trainer": "rollout.weightSync",
     "engines train-rows updates": "rollout.maxStaleness",
+    "engines updates": "training.routerReplay",
     "trainer": "model.lora training.backend training.maxTokensPerDevice training.sharePrompts training.offload "
     "training.parallelism",
     "steps": "training.steps training.epochs training.traceSteps",
@@ -44,6 +45,7 @@ USED_BY = {
     "loss": "algorithm.loss algorithm.aggregation",
     "loss pairs": "algorithm.beta algorithm.labelSmoothing",
     "updates": "checkpoints training.learningRate training.schedule training.maxGradNorm training.recomputeActivations "
+    "training.freezeRouter "
     "resumeFrom.state warmUp data.warmUp evaluation.everySteps",
     "updates rl": "algorithm.kl algorithm.entropyBonus algorithm.updates algorithm.overlongPenalty "
     "algorithm.importanceSampling algorithm.importanceCap algorithm.importanceFloor algorithm.dppoThreshold "
