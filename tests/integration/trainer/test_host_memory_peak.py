@@ -22,7 +22,7 @@ from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import PLUGIN, tiny_model, tiny_project, tiny_run, write_manifest
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
-TITLES = {"ray::Rank": "rank", "ray::Replica": "engine"}
+TITLES = {"ray::TrainWorker": "rank", "ray::EngineWorker": "engine"}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 SIZES = {
     "23M": HEADS | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6},
