@@ -92,7 +92,9 @@ class FsdpBackend:
             reshard = False if self._plan.keeps_gathered else None
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
         # A rank contributes zeros for what it has not used, such as a vision tower or an expert that got no token.
-        cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=True)
+        # The GPU bundle runs on PyTorch 2.11, which cannot, and trains no model that needs it.
+        if self._model.vision_inputs or hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=True)
 
     def _mesh(self) -> DeviceMesh:
         """The mesh to shard over. Neighbouring ranks, which share a node, shard one replica of the model."""

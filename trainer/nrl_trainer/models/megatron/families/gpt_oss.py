@@ -35,7 +35,8 @@ _RULES = (
 def describe(config: Any) -> ModelDescription:
     if not config.attention_bias:
         raise UnsupportedModel("this model's config turns attention_bias off")
-    if config.swiglu_alpha != _QUICK_GELU_SLOPE:
+    # transformers 5.17, on which the GPU bundle runs, has the slope and the limit in its code, and not in the config.
+    if getattr(config, "swiglu_alpha", _QUICK_GELU_SLOPE) != _QUICK_GELU_SLOPE:
         raise UnsupportedModel(f"this model's swiglu_alpha is {config.swiglu_alpha}, not {_QUICK_GELU_SLOPE}")
     return ModelDescription(
         config,
@@ -46,7 +47,7 @@ def describe(config: Any) -> ModelDescription:
             count=config.num_local_experts,
             per_token=config.num_experts_per_tok,
             size=config.intermediate_size,
-            clamp=config.swiglu_limit,
+            clamp=getattr(config, "swiglu_limit", 7.0),
             interleaved=True,
         ),
         biases=True,
