@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.cluster import addons, prometheus, tools
+from e2e.cluster import addons, control_plane, prometheus, tools
 from e2e.cluster.shell import CHECKOUT, kubectl, run, until
 from e2e.runs import OPERATOR_PODS
 from tests.support.chart import CHART, of_kind, template
@@ -30,7 +30,12 @@ def test_prometheus_scrapes_both_and_every_panel_has_data(new_chaos_run):
     (mfu_query,) = [text for text in queries if "nrl_run_mfu" in text]
     queries.remove(mfu_query)  # A CPU has no known peak.
     monitors = list(of_kind("PodMonitor", objects).values())
-    with addons.changed_values(logFormat="json"), prometheus.server(monitors, CHART / "files/alerts.yaml") as query:
+    # The cluster enforces NetworkPolicies, and this Prometheus runs beside the API server and not in a pod.
+    policy = {"prometheus": [{"ipBlock": {"cidr": f"{control_plane.ADDRESS}/32"}}]}
+    with (
+        addons.changed_values(logFormat="json", networkPolicy=policy),
+        prometheus.server(monitors, CHART / "files/alerts.yaml") as query,
+    ):
 
         def values(text):
             numbers = [float(series["value"][1]) for series in query(text)]
