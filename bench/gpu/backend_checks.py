@@ -46,7 +46,7 @@ CASES = {
     "lora": Case("qwen3", lora=True),
     "latent-attention": Case("deepseek_v3"),
     "delta-net": Case("qwen3_5_text"),
-    "sinks": Case("gpt_oss"),
+    "sinks": Case("gpt_oss-usual-limit"),
 }
 _MEGATRON_ONLY = ("latent-attention", "delta-net", "sinks")  # Each has layers of our own, or hooks on Megatron's.
 _WITH_EXPERTS = ("moe", "latent-attention", "sinks")

@@ -64,6 +64,12 @@ MODELS = {
     ),
     "glm4_moe": ("glm4_moe", _SIGMOID_ROUTING | {"attention_bias": True, "use_qk_norm": True}),
     "glm4_moe_lite": ("glm4_moe_lite", _SIGMOID_ROUTING | _LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    # For the GPU bundle, whose transformers 5.17 ignores `swiglu_limit`.
+    "gpt_oss-usual-limit": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}
+        | _rope("yarn", truncate=False, **_SHORT),
+    ),
     "gpt_oss": (
         "gpt_oss",
         {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4, "swiglu_limit": 1.0}
