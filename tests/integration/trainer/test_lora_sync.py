@@ -72,20 +72,20 @@ def sent_names(weights):
     return {name for bucket in weights.buckets for name in bucket.shapes}
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks", "targets", "engine", "width", "method"),
-    [
-        ("llama", 2, None, "transformers", 1, "ipc"),
-        slow("llama", 2, None, "vllm", 1, "broadcast"),
-        slow("qwen2", 2, SOME_LAYERS, "transformers", 1, "broadcast"),
-        slow("qwen2", 2, None, "vllm", 2, "broadcast"),
-        slow("qwen3_moe", 1, None, "transformers", 1, "checkpoint"),
-        slow("qwen3_moe", 1, None, "vllm", 1, "ipc"),
-        slow("some-experts", 1, None, "vllm", 2, "ipc"),
-        slow("mistral", 1, SOME_LAYERS, "vllm", 1, "checkpoint"),
-        slow("one-key-head", 1, SOME_LAYERS, "vllm", 2, "checkpoint"),
-    ],
-)
+CASES = [
+    pytest.param("llama", 2, None, "transformers", 1, "ipc"),
+    slow("llama", 2, None, "vllm", 1, "broadcast"),
+    slow("qwen2", 2, SOME_LAYERS, "transformers", 1, "broadcast"),
+    slow("qwen2", 2, None, "vllm", 2, "broadcast"),
+    slow("qwen3_moe", 1, None, "transformers", 1, "checkpoint"),
+    slow("qwen3_moe", 1, None, "vllm", 1, "ipc"),
+    slow("some-experts", 1, None, "vllm", 2, "ipc"),
+    slow("mistral", 1, SOME_LAYERS, "vllm", 1, "checkpoint"),
+    slow("one-key-head", 1, SOME_LAYERS, "vllm", 2, "checkpoint"),
+]
+
+
+@pytest.mark.parametrize(("name", "ranks", "targets", "engine", "width", "method"), CASES)
 def test_a_sync_sends_the_whole_adapter_and_nothing_else(
     world, model, tmp_path, name, ranks, targets, engine, width, method
 ):
@@ -109,7 +109,8 @@ def test_vllm_applies_the_adapter_in_other_families(world, tmp_path, family):
 
 
 def test_each_family_that_gets_the_adapter_has_a_tiny_model():
-    tested = {family for family, _ in MODELS.values()} | {*OTHER_FAMILIES, *vision_models.DENSE_FAMILIES}
+    on_vllm = {MODELS[case.values[0]][0] for case in CASES if "vllm" in case.values}
+    tested = on_vllm | {*OTHER_FAMILIES, *vision_models.DENSE_FAMILIES}
     assert set(lora_support.VLLM_FAMILIES) == tested
 
 

@@ -95,11 +95,12 @@ def test_ranks_try_a_collective_before_they_load_the_model(world, tmp_path):
         """The sum that each rank gets is then its own number."""
         dist.all_reduce = (lambda _: None) if broken else dist.distributed_c10d.all_reduce
 
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')  # It has no weights to load.
     ranks = [placed.actor for placed in world.ranks(2)]
     ray.get([rank.__ray_call__.remote(break_all_reduce, True) for rank in ranks])
     try:
         with pytest.raises(RayError) as error:
-            world.trainer(tmp_path / "no-model", 2)
+            world.trainer(tmp_path, 2)
     finally:
         ray.get([rank.__ray_call__.remote(break_all_reduce, False) for rank in ranks])
     result = describe(error.value)
