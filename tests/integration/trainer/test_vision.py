@@ -20,7 +20,7 @@ from nrl_trainer.samples import Completion, Request, Sample
 from tests.support.common import spec
 from tests.support.trainer import naive, vision_models
 from tests.support.trainer.batches import TEMPERATURE
-from tests.support.trainer.vision_models import FAMILIES, PLACEHOLDER, Stock, picture
+from tests.support.trainer.vision_models import FAILING_IN_VLLM, FAMILIES, PLACEHOLDER, Stock, picture
 from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
@@ -186,7 +186,9 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
-def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, family, engine):
+def test_engines_and_the_export_follow_the_trainer(request, world, vlm, tmp_path, lora, family, engine):
+    if engine == "vllm" and family in FAILING_IN_VLLM:
+        request.applymarker(pytest.mark.xfail(reason="vLLM does not load the saved experts", strict=True))
     path = vlm(family)
     stock = Stock(vlm(family))
     trainer = world.trainer(path, 1, model={"lora": lora}, rollout={"engine": engine}, training={"learningRate": 0.01})

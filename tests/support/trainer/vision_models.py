@@ -12,6 +12,7 @@ from tests.support.common import tiny_tokenizer
 
 DENSE_FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3"]  # With neither experts nor recurrent layers.
 FAMILIES = [*DENSE_FAMILIES, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+FAILING_IN_VLLM = ["qwen3_vl_moe"]  # It cannot load the experts as transformers saves them.
 _QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _IDEFICS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -127,7 +128,11 @@ class Stock:
         self.model.model.rope_deltas = None
         if "image_grid_thw" in pixels:
             pixels["mm_token_type_ids"] = (tokens == PLACEHOLDER).int()
-        first = self.model(input_ids=tokens, **pixels, use_cache=True)
-        rest = self.model(input_ids=torch.tensor([completion]), past_key_values=first.past_key_values, use_cache=True)
+        # A recurrent layer's cache overwrites a state that the backward pass needs, so that gets copies.
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+            first = self.model(input_ids=tokens, **pixels, use_cache=True)
+            rest = self.model(
+                input_ids=torch.tensor([completion]), past_key_values=first.past_key_values, use_cache=True
+            )
         logits = torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
         return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
