@@ -115,7 +115,7 @@ MODEL_TYPES = {
     "gpt2": _shared(),
     "gpt_bigcode": _shared(),
     "gpt_neox": _shared(),
-    "gpt_oss": _shared(**_ALTERNATING, num_attention_heads=4, num_key_value_heads=2),
+    "gpt_oss": _shared(**_ALTERNATING, num_attention_heads=4, num_key_value_heads=2, intermediate_size=128),
     "gptj": _unpacked(),
     "granite": _shared(logits_scaling=4.0),
     "granitemoe": _shared(),
