@@ -1,6 +1,7 @@
 """Whether a LoRA run's engines apply its adapter themselves, or must be sent the merged weights."""
 
 from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.engines import engine_args
 
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes of vLLM's slot for an adapter.
 # vLLM accepts adapters for more models than it applies them to in full: latent attention, for one, reads some layers'
@@ -31,7 +32,6 @@ def why_merged(spec: TrainingSpec, model_type: str, precision: str) -> str | Non
     assert spec.model.lora
     if spec.rollout.engine != "vllm":
         return None
-    arguments = spec.rollout.engine_args or {}
     if model_type not in VLLM_FAMILIES:
         return f"vLLM is not known to apply an adapter to every layer of {model_type}"
     if spec.model.lora.rank > VLLM_RANKS[-1]:
@@ -40,10 +40,7 @@ def why_merged(spec: TrainingSpec, model_type: str, precision: str) -> str | Non
         return "vLLM's GPU kernels for adapters take no float32"
     # With another loader the engine may lack the base weights, and another implementation has other layers.
     compatible_values = {"enable_lora": (True,), "load_format": ("auto", "safetensors"), "model_impl": ("auto", "vllm")}
-    for name, values in compatible_values.items():
-        if name in arguments and arguments[name] not in values:
-            return f"spec.rollout.engineArgs sets {name}"
-    return None
+    return engine_args.conflict(spec.rollout, compatible_values)
 
 
 def takes_adapter(spec: TrainingSpec, model_type: str, precision: str) -> bool:

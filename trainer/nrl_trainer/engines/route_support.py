@@ -3,6 +3,7 @@
 import os
 
 from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.engines import engine_args
 
 # A type is listed once a test shows that its router gives the engine's log-probs under replay. DeepSeek-V2's cannot,
 # since it has no weight for an expert outside the groups that it would choose.
@@ -56,8 +57,4 @@ def why_not_replayed(spec: TrainingSpec, model_type: str) -> str | None:
         return None
     if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0":
         return "VLLM_USE_V2_MODEL_RUNNER is 0"
-    arguments = spec.rollout.engine_args or {}
-    for name, values in _COMPATIBLE_ARGUMENTS.items():
-        if name in arguments and arguments[name] not in values:
-            return f"spec.rollout.engineArgs sets {name}"
-    return None
+    return engine_args.conflict(spec.rollout, _COMPATIBLE_ARGUMENTS)
