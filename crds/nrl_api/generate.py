@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nrl_api import names
+from nrl_api import names, porting_page
 from nrl_api.protocol.known_faults import KNOWN_FAULTS, KnownFault
 from nrl_api.rlprofile import RLProfile
 from nrl_api.rlrun import RLRun
@@ -187,6 +187,7 @@ def files() -> dict[Path, str]:
         Path("docs/rlrun.md"): reference(),
         Path("docs/rlprofile.md"): profile_reference(),
         Path("docs/troubleshooting.md"): troubleshooting(),
+        Path("docs/porting.md"): f"<!-- {_NOTICE} -->\n{porting_page.text()}",
     }
 
 

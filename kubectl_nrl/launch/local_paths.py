@@ -77,6 +77,7 @@ def weights_and_buffers(spec: Spec) -> dict[str, str]:
     auxiliary_models = enumerate(spec.auxiliary_models or ())
     paths = {
         "spec.model.name": spec.model and spec.model.name,
+        "spec.model.tokenizer": spec.model and spec.model.tokenizer,
         "spec.algorithm.critic.model": spec.algorithm.critic and spec.algorithm.critic.model,
         **{f"spec.auxiliaryModels[{index}].model": auxiliary.model for index, auxiliary in auxiliary_models},
         "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,

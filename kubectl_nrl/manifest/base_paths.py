@@ -31,6 +31,7 @@ _DATA_SETS: tuple[FieldPath, ...] = (
 )
 _MODELS: tuple[FieldPath, ...] = (
     ("model", "name"),
+    ("model", "tokenizer"),
     ("algorithm", "critic", "model"),
     ("auxiliaryModels", _ANY_INDEX, "model"),
 )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nrl_api.errors import UserError, suggestion
 from nrl_trainer.samples import Images, Sample
 
 Messages = list[dict[str, Any]]
@@ -18,6 +19,7 @@ class Prompt:
     columns: dict[str, Any]  # What rewards and workflows get.
     field: str = "train"  # That of its data set, under `spec.data`, such as `mixture[1]` or `eval[0]`.
     images: Images = ()
+    row_index: int | None = None  # Among all rows of its data set, counted from 0. A buffer does not store it.
 
 
 @dataclass(frozen=True)
@@ -77,3 +79,13 @@ class Group:
     def rewards(self) -> list[float]:
         """Those of the episodes that have been scored."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    def rewards_by(self, label: str | None, label_field: str) -> list[float]:
+        """Returns one part of each episode's reward, or without a label the whole. `label_field` is for the error."""
+        if not label:
+            return self.rewards
+        for episode in self.episodes:
+            if label not in episode.parts:
+                hint = suggestion(label, episode.parts) if episode.parts else "its reward has no parts, so remove it"
+                raise UserError(f"{label_field}: a completion of {self.prompt.where} has no {label}; {hint}")
+        return [episode.parts[label] for episode in self.episodes]

@@ -27,7 +27,7 @@ def train(run: Run) -> None:
     """Takes all of the run's remaining steps."""
     stopwatch = run.time_next_step()
     evaluate_if_due(run, stopwatch)
-    while run.step < run.inputs.total_steps:
+    while run.step < run.total_steps:
         run.watchdog.check()
         with run.trace_if_due():
             if run.schedule.is_supervised(run.step + 1):
@@ -56,7 +56,8 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
             rollouts.update_weights(version)  # Does nothing if the engines' weights are fresh enough.
         with stopwatch.phase("generate"):
             # With `maxStaleness`, this asks for later batches too, which the engines generate while the run learns.
-            for new_request in run.prompt_queue.new_requests(builder.cursor, version, rollouts.weight_version):
+            engine_version = rollouts.weight_version
+            for new_request in run.prompt_queue.new_requests(builder.cursor, version, engine_version, run.total_steps):
                 rollouts.submit(new_request)
             request = run.prompt_queue.pop(builder.cursor)
             groups = wait_for_rollouts(run, rollouts, request, version)
@@ -87,7 +88,7 @@ def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:
     has_waited = False
     while builder.needs_groups:
         with stopwatch.phase("read"):
-            while (groups := buffer.take(builder.cursor, run.spec.training.batch_size)) is None:
+            while (groups := buffer.take(builder.cursor, run.spec.round_size)) is None:
                 if not has_waited:
                     run.reporter.set_message(f"Waiting for the buffer to hold the batch of step {run.step + 1}")
                     has_waited = True
@@ -104,7 +105,7 @@ def evaluate_if_due(run: Run, stopwatch: Stopwatch) -> None:
     if not run.spec.data.eval:
         return
     with stopwatch.between_steps("evaluate"):  # Also if none is due, so that every step has the metric.
-        if run.schedule.evaluates(run.step) and not run.metrics_writer.evaluation(run.step):
+        if run.schedule.evaluates(run.state) and not run.metrics_writer.evaluation(run.step):
             evaluate(run, run.step)
             if run.checkpointer and run.step:
                 run.checkpointer.add_metrics(run.step, run.metrics_writer.evaluation(run.step))
@@ -155,5 +156,5 @@ def save_if_due(run: Run, stopwatch: Stopwatch) -> None:
         may_be_best = best and best.metric in run.metrics_writer.evaluation(run.step)
         guards_long_step = run.schedule.next_step_needs_checkpoint(run.step, run.metrics_writer.rows[-1])
         if checkpointer.is_requested(run.step) or checkpointer.is_due(run.step) or may_be_best or guards_long_step:
-            run.save(wait=run.step == run.inputs.total_steps)
+            run.save(wait=run.step == run.total_steps)
     checkpointer.give_up_if_hopeless(run.spec.deadlines.stall_seconds)

@@ -1,11 +1,23 @@
 """What passes between engines and backends. It holds token ids only, so that no text is tokenized twice."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
 Images = tuple[bytes, ...]  # Image files, in the order of their places in the prompt.
+
+
+@dataclass(frozen=True)
+class SamplingFilter:
+    """Top-k and then top-p, which limit sampling to the likeliest tokens. The defaults keep all tokens."""
+
+    top_p: float = 1.0
+    top_k: int = 0
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.top_p == 1 and not self.top_k
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,7 @@ class Request:
     max_tokens: int | None = None  # None is `rollout.maxNewTokens`.
     stop: tuple[str, ...] = ()  # In addition to `rollout.stop`.
     images: Images = ()
+    eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,9 @@ class Completion:
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # Which tokens are the assistant's, and so are learned. None is all.
     routes: Routes | None = None  # Only under router replay.
+    sampling_filter: SamplingFilter | None = None  # None if it was sampled from all tokens.
+    # For each token, how many tokens that filter kept. It is 0 where the engine has not counted them.
+    kept_counts: list[int] | None = None
 
     @property
     def num_loss_tokens(self) -> int:
@@ -75,6 +91,10 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.completion.tokens)
+
+    def unfiltered(self) -> "Sample":
+        """Returns the sample whose log-probs are those among all tokens, whatever top-p and top-k have kept."""
+        return replace(self, completion=replace(self.completion, sampling_filter=None, kept_counts=None))
 
 
 def derive_seed(*parts: object) -> int:

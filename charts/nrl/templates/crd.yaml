@@ -107,6 +107,12 @@ spec:
                     description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights,
                       as does the export with `lora`. `auto` is bfloat16 where the trainer's hardware has it, and float32
                       elsewhere.
+                  tokenizer:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A Hugging Face model id or a folder whose tokenizer and chat template the run uses, and which
+                      the exported model then has too. Defaults to the model's own.
                   chatTemplate:
                     type: string
                     minLength: 1
@@ -139,6 +145,11 @@ spec:
                         maxItems: 64
                         description: The linear layers to adapt, such as `q_proj`. Defaults to all of the language model's
                           but the output layer.
+                      dropout:
+                        type: number
+                        maximum: 0.9
+                        minimum: 0
+                        description: The share of an adapter's inputs that are zeroed in an update. Defaults to 0.
                     description: Trains LoRA adapters, and keeps the model's own weights frozen.
                   configOverrides:
                     type: object
@@ -178,9 +189,9 @@ spec:
                   advantage:
                     type: string
                     maxLength: 200
-                    pattern: ^(group-normalized|group-centered|leave-one-out|batch-normalized|gae|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: 'The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, `batch-normalized`,
-                      `gae`, or `module:function`.'
+                    pattern: ^(group-normalized|group-centered|leave-one-out|leave-one-out-normalized|batch-normalized|gae|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: 'The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, `leave-one-out-normalized`,
+                      `batch-normalized`, `gae`, or `module:function`.'
                   loss:
                     type: string
                     maxLength: 200
@@ -206,6 +217,12 @@ spec:
                         maximum: 1000
                         minimum: 0
                         description: The ratio to the old policy is clipped above at 1 + this.
+                      dual:
+                        type: number
+                        exclusiveMinimum: true
+                        description: 'Dual clipping: where the advantage is negative, the ratio counts as at most this. By
+                          default it has no bound there.'
+                        minimum: 1
                     description: Bounds the ratio to the old policy, which differs from 1 only with several `updates`.
                   kl:
                     type: object
@@ -223,6 +240,15 @@ spec:
                       inReward:
                         type: boolean
                         description: True subtracts the penalty from each token's reward. False adds it to the loss.
+                      limit:
+                        type: number
+                        exclusiveMinimum: true
+                        description: Clamps each token's estimate to ± this. A clamped token has no gradient from the penalty.
+                        minimum: 0
+                      ratioWeighted:
+                        type: boolean
+                        description: If true, each token's estimate in the loss is multiplied by its ratio to the old policy,
+                          which makes the gradient that of the KL divergence itself. Defaults to false.
                     description: Penalizes the KL divergence from the reference model, which is the one that RL began with.
                   entropyBonus:
                     type: number
@@ -242,6 +268,11 @@ spec:
                         maximum: 1024
                         minimum: 1
                         description: The number of mini-batches in each pass. Each makes one optimizer update.
+                      miniBatchSize:
+                        type: integer
+                        maximum: 65536
+                        minimum: 1
+                        description: In place of `miniBatches`, the number of prompts in a mini-batch, each with all its completions.
                     description: Makes several optimizer updates in each step.
                   sampling:
                     type: string
@@ -254,6 +285,18 @@ spec:
                     maximum: 100
                     minimum: 1
                     description: The most batches that `sampling` may draw for a step, before it makes do with what it has.
+                  roundSize:
+                    type: integer
+                    maximum: 262144
+                    minimum: 1
+                    description: The number of prompts that `sampling` draws in each round. Groups beyond `training.batchSize`
+                      are discarded. Defaults to `training.batchSize`.
+                  filterMetric:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'What `sampling` compares in place of the whole reward: one reward, by the LABEL or LABEL.KEY
+                      of its metric `reward/LABEL`.'
                   overlongPenalty:
                     type: object
                     properties:
@@ -450,15 +493,31 @@ spec:
                     && (self.?name.orValue("") in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo"]))))'
                   message: needs a sampling that leaves groups out
                   fieldPath: .maxRounds
+                - rule: '!((self.?roundSize.hasValue()) && ((self.?sampling.orValue("") in ["all"]) || (!(self.?sampling.hasValue())
+                    && (self.?name.orValue("dapo") != "dapo"))))'
+                  message: needs a sampling that leaves groups out
+                  fieldPath: .roundSize
+                - rule: '!((self.?filterMetric.hasValue()) && ((self.?sampling.orValue("") in ["all"]) || (!(self.?sampling.hasValue())
+                    && (self.?name.orValue("dapo") != "dapo"))))'
+                  message: needs a sampling that leaves groups out
+                  fieldPath: .filterMetric
                 - rule: '!((self.?discount.hasValue()) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
-                    "leave-one-out"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("") in ["grpo", "dapo", "gspo",
-                    "dr-grpo", "cispo", "rloo"]))))'
+                    "leave-one-out", "leave-one-out-normalized"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("")
+                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
                   message: needs an advantage for each token, such as batch-normalized or gae
                   fieldPath: .discount
-                - rule: '!((((self.?kl.?estimator.hasValue()) || (self.?kl.?inReward.hasValue())) && !(self.?kl.?coefficient.hasValue()))
-                    && !(self.?name.orValue("") in ["ppo", "reinforce++"]))'
+                - rule: '!((((((self.?kl.?estimator.hasValue()) || (self.?kl.?inReward.hasValue())) || (self.?kl.?limit.hasValue()))
+                    || (self.?kl.?ratioWeighted.hasValue())) && !(self.?kl.?coefficient.hasValue())) && !(self.?name.orValue("")
+                    in ["ppo", "reinforce++"]))'
                   message: needs a coefficient, which is 0 in this preset
                   fieldPath: .kl
+                - rule: '!((self.?updates.?miniBatchSize.hasValue()) && (self.?updates.?miniBatches.hasValue()))'
+                  message: give it or miniBatches, not both
+                  fieldPath: .updates.miniBatchSize
+                - rule: '!((self.?clip.?dual.hasValue()) && ((self.?loss.orValue("") in ["cispo"]) || (!(self.?loss.hasValue())
+                    && (self.?name.orValue("") in ["cispo"]))))'
+                  message: the loss cispo bounds the ratio by clip.high alone
+                  fieldPath: .clip.dual
                 - rule: '!(((self.?overlongPenalty.?factor.hasValue()) && !(self.?overlongPenalty.?share.hasValue())) && (self.?name.orValue("dapo")
                     != "dapo"))'
                   message: needs a share, which is 0 in this preset
@@ -477,13 +536,13 @@ spec:
                   message: 'gae needs the critic of name: ppo'
                   fieldPath: .advantage
                 - rule: '!((self.?name.orValue("") in ["ppo"]) && (self.?advantage.orValue("") in ["group-normalized", "group-centered",
-                    "leave-one-out", "batch-normalized"]))'
+                    "leave-one-out", "leave-one-out-normalized", "batch-normalized"]))'
                   message: would leave the critic unused; use gae, or another algorithm
                   fieldPath: .advantage
                 - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
                     in ["ppo", "reinforce++"]))) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
-                    "leave-one-out"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("") in ["grpo", "dapo", "gspo",
-                    "dr-grpo", "cispo", "rloo"]))))'
+                    "leave-one-out", "leave-one-out-normalized"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("")
+                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
                   message: must be 2 or more, since this advantage compares a prompt's completions
                   fieldPath: .groupSize
                 - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
@@ -612,7 +671,7 @@ spec:
                         self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .revision
-                    description: The rows to train on, shuffled anew for each pass.
+                    description: The rows to train on.
                   mixture:
                     type: array
                     items:
@@ -1089,6 +1148,22 @@ spec:
                           maximum: 10
                           minimum: 0
                           description: The sampling temperature. 0 takes the likeliest token. Defaults to `rollout.temperature`.
+                        topP:
+                          type: number
+                          maximum: 1
+                          exclusiveMinimum: true
+                          description: The set's own `rollout.topP`. 1 keeps all tokens.
+                          minimum: 0
+                        topK:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 0
+                          description: The set's own `rollout.topK`. 0 keeps all tokens.
+                        maxNewTokens:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 1
+                          description: The set's own `rollout.maxNewTokens`, which may be higher or lower.
                         passAt:
                           type: array
                           items:
@@ -1346,6 +1421,10 @@ spec:
                       message: only a Hugging Face data set has one
                       fieldPath: .revision
                     description: The demonstrations for `spec.algorithm.expert`.
+                  shuffle:
+                    type: boolean
+                    description: If true, the rows to train on are shuffled anew for each pass. If false, they keep their
+                      order. Defaults to true.
                   systemPrompt:
                     type: string
                     minLength: 1
@@ -1378,11 +1457,13 @@ spec:
                     enum:
                     - drop
                     - truncate
+                    - truncate-left
                     - fail
                     type: string
                     default: drop
                     description: Says what becomes of a row over either limit; the log counts them. `truncate` cuts the end
-                      of a demonstration or a pair, and still drops a row whose prompt is too long.
+                      of a demonstration or a pair, and still drops a row whose prompt is too long. `truncate-left` cuts the
+                      start of the prompt.
                 x-kubernetes-validations:
                 - rule: '!(has(self.train) && has(self.mixture))'
                   message: give exactly one of train, mixture
@@ -1661,7 +1742,13 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     default: 25
-                    description: The number of steps between evaluations. Step 0 and the last step also have one.
+                    description: The number of steps between evaluations.
+                  atStart:
+                    type: boolean
+                    description: If true, the model is evaluated before the first step. Defaults to true.
+                  atEnd:
+                    type: boolean
+                    description: If true, the last step is evaluated, whatever `everySteps` is. Defaults to true.
                   run:
                     type: string
                     maxLength: 1024
@@ -1767,6 +1854,20 @@ spec:
                         maxLength: 512
                         pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
                         description: The address of a server of your own. Defaults to `WANDB_BASE_URL`, or to W&B's.
+                      name:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The run's name in W&B. Defaults to the RLRun's.
+                      tags:
+                        type: array
+                        items:
+                          type: string
+                          minLength: 1
+                          maxLength: 64
+                        minItems: 1
+                        maxItems: 32
+                        description: The run's tags in W&B.
                     description: Sends the metrics to Weights & Biases. Put `WANDB_API_KEY` in `spec.env`.
                   mlflow:
                     type: object
@@ -1777,6 +1878,10 @@ spec:
                         pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
                         description: The address of the tracking server. Defaults to `MLFLOW_TRACKING_URI`.
                     description: Sends the metrics to MLflow. Put its token or password in `spec.env`.
+                  gpus:
+                    type: boolean
+                    description: If true, each step's metrics have the utilization and the memory of the trainer's and the
+                      engines' GPUs. Defaults to false.
                 description: The experiment trackers that get the metrics, besides the run directory.
               entrypoint:
                 type: array
@@ -1875,7 +1980,8 @@ spec:
                     type: number
                     maximum: 1000000
                     exclusiveMinimum: true
-                    description: In place of `steps`, the number of passes over the data, rounded up to whole steps.
+                    description: In place of `steps`, the number of passes over the data, rounded up to whole steps. The rows
+                      that `algorithm.sampling` leaves out count too.
                     minimum: 0
                   batchSize:
                     type: integer
@@ -1905,6 +2011,12 @@ spec:
                         minimum: 0
                         default: 0
                         description: The number of first steps in which the learning rate rises linearly.
+                      startShare:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: The share of `learningRate` that the first step has. The step after `warmUpSteps` is
+                          then the first at the full rate. By default, step n has the share n / `warmUpSteps`.
                       finalShare:
                         type: number
                         maximum: 1
@@ -1916,6 +2028,35 @@ spec:
                       message: 'needs decay: linear or cosine'
                       fieldPath: .finalShare
                     description: The learning-rate schedule. Without one, the learning rate stays constant.
+                  optimizer:
+                    type: object
+                    properties:
+                      weightDecay:
+                        type: number
+                        maximum: 10
+                        minimum: 0
+                        default: 0.0
+                        description: Each update shrinks every trained weight by this times the learning rate.
+                      betas:
+                        type: array
+                        items:
+                          type: number
+                          maximum: 0.999999
+                          minimum: 0
+                        minItems: 2
+                        maxItems: 2
+                        default:
+                        - 0.9
+                        - 0.999
+                        description: The decay rates of the running means of the gradient and of its square.
+                      epsilon:
+                        type: number
+                        maximum: 1
+                        exclusiveMinimum: true
+                        default: 1.0e-08
+                        description: The term that is added to Adam's denominator.
+                        minimum: 0
+                    description: The settings of AdamW, for the policy and the critic.
                   maxGradNorm:
                     type: number
                     exclusiveMinimum: true
@@ -2069,6 +2210,19 @@ spec:
                     minimum: 0.01
                     default: 1.0
                     description: The sampling temperature.
+                  topP:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    description: Samples only from the fewest likeliest tokens whose probabilities add up to this. The trainer
+                      renormalizes its log-probs in the same way. Defaults to 1, which keeps all tokens.
+                    minimum: 0
+                  topK:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 0
+                    description: Samples only from this many of the likeliest tokens, to which `topP` then applies. Defaults
+                      to 0, which keeps all tokens.
                   stop:
                     type: array
                     items:
@@ -2714,6 +2868,11 @@ spec:
                     type: boolean
                     default: true
                     description: If true, the best checkpoint is kept too, to go back to after a collapse.
+                  bestCount:
+                    type: integer
+                    maximum: 1000000
+                    minimum: 1
+                    description: The number of best checkpoints that `keepBest` keeps. Defaults to 1.
                   best:
                     type: object
                     properties:
@@ -2728,9 +2887,10 @@ spec:
                         - max
                         - min
                         type: string
-                        description: Says whether more or less is better. Defaults to `min` for a loss, and otherwise to `max`.
+                        description: Says whether more or less is better. Defaults to `min` for a loss and for `teacherKl`,
+                          and otherwise to `max`.
                     description: Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for
-                      sft and its `accuracy` for dpo.
+                      sft, its `accuracy` for dpo and reward-model, and its `teacherKl` for distill.
                   background:
                     type: boolean
                     default: true
@@ -3371,6 +3531,18 @@ spec:
             - rule: '!((self.?model.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .model
+            - rule: '!((self.?algorithm.?clip.?dual.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.clip.dual
+            - rule: '!((self.?algorithm.?updates.?miniBatchSize.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.updates.miniBatchSize
+            - rule: '!((self.?algorithm.?roundSize.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.roundSize
+            - rule: '!((self.?algorithm.?filterMetric.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.filterMetric
             - rule: '!((self.?algorithm.?expert.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.expert
@@ -3395,6 +3567,12 @@ spec:
             - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .warmUp
+            - rule: '!((self.?evaluation.?atStart.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.atStart
+            - rule: '!((self.?evaluation.?atEnd.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.atEnd
             - rule: '!((self.?evaluation.?run.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .evaluation.run
@@ -3419,9 +3597,18 @@ spec:
             - rule: '!((self.?training.?schedule.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.schedule
+            - rule: '!((self.?training.?optimizer.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.optimizer
             - rule: '!((self.?training.?traceSteps.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.traceSteps
+            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.topP
+            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.topK
             - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.stop
@@ -3437,6 +3624,9 @@ spec:
             - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.auxiliary
+            - rule: '!((self.?checkpoints.?bestCount.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.bestCount
             - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.best
@@ -3628,6 +3818,9 @@ spec:
             - rule: '!((self.?data.?eval.hasValue()) && (self.?mode.orValue("") in ["generate"]))'
               message: the mode generate changes no weights; use evaluate
               fieldPath: .data.eval
+            - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && (self.?workflow.hasValue()))'
+              message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
+              fieldPath: .data.overlong
             - rule: '!((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo"])) && !((self.?rewards.hasValue())
                 || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue()
                 && self.data.mixture.all(item, has(item.rewards))))'
@@ -3652,6 +3845,12 @@ spec:
             - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .workflow
+            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.topP
+            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.topK
             - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.stop
@@ -3718,6 +3917,18 @@ spec:
               message: has temperature, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.topP))))'
+              message: has topP, but sft and dpo sample no completions; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.topK))))'
+              message: has topK, but sft and dpo sample no completions; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.maxNewTokens))))'
+              message: has maxNewTokens, but sft and dpo sample no completions; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.passAt))))'
               message: has passAt, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
@@ -3741,6 +3952,14 @@ spec:
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
+            - rule: '!((self.?rollout.?topP.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.topP
+            - rule: '!((self.?rollout.?topK.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.topK
             - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
@@ -3831,10 +4050,6 @@ spec:
             - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft"]))'
               message: is SFT itself; remove it
               fieldPath: .warmUp
-            - rule: '!((self.?training.?epochs.hasValue()) && ((self.?algorithm.?sampling.orValue("all") != "all") || ((self.?algorithm.?name.orValue("")
-                in ["dapo"]) && !(self.?algorithm.?sampling.hasValue()))))'
-              message: algorithm.sampling takes more rows in some steps than in others; give steps
-              fieldPath: .training.epochs
             - rule: '!((self.?evaluation.?run.hasValue()) && !(self.?mode.orValue("") in ["evaluate"]))'
               message: needs the mode evaluate
               fieldPath: .evaluation.run

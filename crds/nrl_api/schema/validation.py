@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.schema import openapi
+from nrl_api.schema import openapi, peer_hints
 from nrl_api.schema.base import FieldError, Json, Strict
 from nrl_api.schema.openapi import Location
 from nrl_api.schema.string_types import EXPECTED
@@ -85,7 +85,7 @@ def _reason(error: ErrorDetails, root: Json) -> str:
         case "missing":
             return "required, but missing"
         case "extra_forbidden":
-            return f"unknown field; {_suggest_field(error['loc'], root)}"
+            return f"unknown field; {_suggest_field(error['loc'], value, root)}"
         case "value_error":
             return str(context["error"])
         case "literal_error":
@@ -115,10 +115,17 @@ def _as_list(command: str) -> str:
     return json.dumps(words or ["python", "train.py"], ensure_ascii=False)
 
 
-def _suggest_field(location: Location, root: Json) -> str:
-    """Suggests a sibling with a similar name, or else the only field of this name elsewhere."""
+def _suggest_field(location: Location, value: object, root: Json) -> str:
+    """Suggests our name for another framework's setting, a similar sibling, or the only such field elsewhere."""
     key = str(location[-1])
-    sibling_hint = suggestion(key, reduce(openapi.child, location[:-1], root)["properties"])
+    siblings = reduce(openapi.child, location[:-1], root)["properties"]
+    is_respelled_sibling = peer_hints.normalized(key) in map(peer_hints.normalized, siblings)
+    is_in_run_spec = location[0] == "spec" and "algorithm" in openapi.child(root, "spec").get("properties", ())
+    if is_in_run_spec and not is_respelled_sibling:
+        keys = [part for part in location[1:] if isinstance(part, str)]
+        if keys and (peer_hint := peer_hints.hint(keys, value)):
+            return peer_hint
+    sibling_hint = suggestion(key, siblings)
     elsewhere = [path for path, _, _ in openapi.fields(root) if path.rpartition(".")[2] == key]
     if sibling_hint.startswith("choose") and len(elsewhere) == 1:
         return f"did you mean {elsewhere[0]}?"

@@ -1,5 +1,6 @@
 """`spec.algorithm`. An algorithm is a preset of components, each of which a manifest may override."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -16,7 +17,7 @@ DEFAULT_CAP = 2.0
 ICEPOP_FLOOR = 0.5
 ICEPOP_CAP = 5.0
 DPPO_THRESHOLD = 0.2
-_GROUP_ADVANTAGES = ("group-normalized", "group-centered", "leave-one-out")
+_GROUP_ADVANTAGES = ("group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized")
 _POLICY_LOSSES = ("clipped", "sequence-clipped", "cispo", "reinforce")
 Advantage = Annotated[str, function_name(*_GROUP_ADVANTAGES, "batch-normalized", "gae")]
 Loss = Annotated[str, function_name(*_POLICY_LOSSES, "likelihood", "sigmoid")]
@@ -35,6 +36,12 @@ class Clip(Strict):
 
     low: float = _preset(0.2, "The ratio to the old policy is clipped below at 1 − this.", ge=0, le=1)
     high: float = _preset(0.2, "The ratio to the old policy is clipped above at 1 + this.", ge=0, le=1000)
+    dual: Annotated[float | None, ReadBy.TRAINER] = Field(
+        default=None,
+        gt=1,
+        description="Dual clipping: where the advantage is negative, the ratio counts as at most this. By default it "
+        "has no bound there.",
+    )
 
 
 class Kl(Strict):
@@ -45,6 +52,16 @@ class Kl(Strict):
     )
     estimator: Estimator = _preset("k3", "The KL estimator: `k1`, `k2`, `k3`, or `module:function`.")
     in_reward: bool = _preset(False, "True subtracts the penalty from each token's reward. False adds it to the loss.")
+    limit: float | None = Field(
+        default=None,
+        gt=0,
+        description="Clamps each token's estimate to ± this. A clamped token has no gradient from the penalty.",
+    )
+    ratio_weighted: bool | None = Field(
+        default=None,
+        description="If true, each token's estimate in the loss is multiplied by its ratio to the old policy, which "
+        "makes the gradient that of the KL divergence itself. Defaults to false.",
+    )
 
 
 class Updates(Strict):
@@ -56,6 +73,17 @@ class Updates(Strict):
     mini_batches: int = _preset(
         1, "The number of mini-batches in each pass. Each makes one optimizer update.", ge=1, le=1024
     )
+    mini_batch_size: Annotated[int | None, ReadBy.TRAINER] = Field(
+        default=None,
+        ge=1,
+        le=2**16,
+        description="In place of `miniBatches`, the number of prompts in a mini-batch, each with all its completions.",
+    )
+
+    @model_serializer(mode="wrap")
+    def _omit_count_with_size(self, dump: SerializerFunctionWrapHandler) -> Json:
+        is_derived = self.mini_batch_size and "mini_batches" not in self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key != "miniBatches" or not is_derived}
 
 
 class OverlongPenalty(Strict):
@@ -106,6 +134,8 @@ def _only_for(*names: str) -> tuple[Predicate, str]:
 
 
 _COMPARES_WITHIN_GROUPS = _resolves_to("advantage", *_GROUP_ADVANTAGES)
+_KEEPS_ALL_GROUPS = among("sampling", "all") | (~given("sampling") & differs("name", "dapo"))
+_NEEDS_FILTER = "needs a sampling that leaves groups out"
 _FOR_RL = (
     "groupSize",
     "advantage",
@@ -129,7 +159,9 @@ _INAPPLICABLE: tuple[tuple[str, Predicate, str], ...] = (
     *((field, *_only_for("ppo")) for field in ("gaeLambda", "critic")),
     *((field, *_only_for("dpo")) for field in ("beta", "labelSmoothing")),
     ("clip", _resolves_to("loss", "reinforce"), "the loss reinforce has no ratio to clip"),
-    ("maxRounds", _resolves_to("sampling", "all"), "needs a sampling that leaves groups out"),
+    ("maxRounds", _resolves_to("sampling", "all"), _NEEDS_FILTER),
+    ("roundSize", _KEEPS_ALL_GROUPS, _NEEDS_FILTER),
+    ("filterMetric", _KEEPS_ALL_GROUPS, _NEEDS_FILTER),
     ("discount", _COMPARES_WITHIN_GROUPS, "needs an advantage for each token, such as batch-normalized or gae"),
 )
 _GROUP_OF_ONE = among("groupSize", 1) | (~given("groupSize") & among("name", "ppo", "reinforce++"))
@@ -137,9 +169,17 @@ _RULES = (
     *(unused(field, when, message) for field, when, message in _INAPPLICABLE),
     ValidationRule(
         "kl",
-        given("kl.estimator", "kl.inReward") & ~given("kl.coefficient") & ~among("name", "ppo", "reinforce++"),
+        given("kl.estimator", "kl.inReward", "kl.limit", "kl.ratioWeighted")
+        & ~given("kl.coefficient")
+        & ~among("name", "ppo", "reinforce++"),
         "needs a coefficient, which is 0 in this preset",
     ),
+    ValidationRule(
+        "updates.miniBatchSize",
+        given("updates.miniBatchSize") & given("updates.miniBatches"),
+        "give it or miniBatches, not both",
+    ),
+    unused("clip.dual", _resolves_to("loss", "cispo"), "the loss cispo bounds the ratio by clip.high alone"),
     ValidationRule(
         "overlongPenalty",
         given("overlongPenalty.factor") & ~given("overlongPenalty.share") & differs("name", "dapo"),
@@ -181,7 +221,7 @@ class Algorithm(Strict):
     advantage: Annotated[Advantage, UsedBy.STEPS] = _preset(
         DEFAULT["advantage"],
         "The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, "
-        "`batch-normalized`, `gae`, or `module:function`.",
+        "`leave-one-out-normalized`, `batch-normalized`, `gae`, or `module:function`.",
     )
     loss: Annotated[Loss, UsedBy.RL_LOSS] = _preset(
         DEFAULT["loss"],
@@ -209,6 +249,18 @@ class Algorithm(Strict):
     )
     max_rounds: Annotated[int, UsedBy.STEPS] = _preset(
         8, "The most batches that `sampling` may draw for a step, before it makes do with what it has.", ge=1, le=100
+    )
+    round_size: Annotated[int | None, ReadBy.TRAINER, UsedBy.STEPS] = Field(
+        default=None,
+        ge=1,
+        le=2**18,
+        description="The number of prompts that `sampling` draws in each round. Groups beyond `training.batchSize` "
+        "are discarded. Defaults to `training.batchSize`.",
+    )
+    filter_metric: Annotated[Text | None, ReadBy.TRAINER, UsedBy.STEPS] = Field(
+        default=None,
+        description="What `sampling` compares in place of the whole reward: one reward, by the LABEL or LABEL.KEY of "
+        "its metric `reward/LABEL`.",
     )
     overlong_penalty: Annotated[OverlongPenalty, UsedBy.RL_LOSS] = _preset(
         OverlongPenalty(), "Lowers the reward of a completion that comes near the length limit."
@@ -297,9 +349,12 @@ class Algorithm(Strict):
         components["kl.estimator"] = self.kl.estimator
         return {path: name for path, name in components.items() if ":" in name}
 
-    def limit_mini_batches(self, completions: int) -> None:
-        """Lowers a preset's count to the completions of a step. A count that the manifest gives stays."""
-        if "mini_batches" not in self.updates.model_fields_set and self.updates.mini_batches > completions:
+    def fit_mini_batches(self, batch_size: int, group_size: int) -> None:
+        """Works out the count from `miniBatchSize`, or lowers a preset's to the completions of a step."""
+        completions = batch_size * group_size
+        if size := self.updates.mini_batch_size:
+            _apply_preset(self, {"updates": {"miniBatches": math.ceil(batch_size / size)}})
+        elif "mini_batches" not in self.updates.model_fields_set and self.updates.mini_batches > completions:
             _apply_preset(self, {"updates": {"miniBatches": completions}})
 
     @model_validator(mode="after")

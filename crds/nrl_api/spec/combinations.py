@@ -29,9 +29,6 @@ _SAMPLES_TRAINING_ROWS = among("mode", "train", "generate")
 _HAS_TRAINING_ROWS = given("data.train", "data.mixture")
 _HAS_SCORER = given("rewards", "workflow")
 _HAS_CHECKPOINT = given("resumeFrom", "evaluation.run")
-_FILTERS_GROUPS = differs("algorithm.sampling", "all") | (
-    among("algorithm.name", "dapo") & ~given("algorithm.sampling")
-)
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
 _NO_COMPLETIONS = "sft and dpo sample no completions; remove it"
 
@@ -65,6 +62,11 @@ def _data_rules() -> Iterator[ValidationRule]:
     )
     yield ValidationRule("data.eval", _MODE_EVALUATE & ~given("data.eval"), "required in the mode evaluate")
     yield unused("data.eval", _MODE_GENERATE, "the mode generate changes no weights; use evaluate")
+    yield ValidationRule(
+        "data.overlong",
+        among("data.overlong", "truncate-left") & given("workflow"),
+        "a workflow gets a row's whole messages, which truncate-left cannot cut; use drop",
+    )
 
 
 def _reward_rules() -> Iterator[ValidationRule]:
@@ -119,11 +121,6 @@ def _training_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
         yield ValidationRule(feature, given(feature) & ~given(data_set), f"needs {data_set}")
         yield unused(data_set, ~given(feature), f"needs {feature}")
     yield unused("warmUp", among("algorithm.name", "sft"), "is SFT itself; remove it")
-    yield ValidationRule(
-        "training.epochs",
-        given("training.epochs") & _FILTERS_GROUPS,
-        "algorithm.sampling takes more rows in some steps than in others; give steps",
-    )
 
 
 def _evaluation_rules() -> Iterator[ValidationRule]:

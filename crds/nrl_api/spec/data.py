@@ -182,6 +182,15 @@ class EvalSet(DataSet):
         le=10,
         description="The sampling temperature. 0 takes the likeliest token. Defaults to `rollout.temperature`.",
     )
+    top_p: Annotated[float | None, Needs.ROLLOUTS] = Field(
+        default=None, gt=0, le=1, description="The set's own `rollout.topP`. 1 keeps all tokens."
+    )
+    top_k: Annotated[int | None, Needs.ROLLOUTS] = Field(
+        default=None, ge=0, le=2**20, description="The set's own `rollout.topK`. 0 keeps all tokens."
+    )
+    max_new_tokens: Annotated[int | None, Needs.ROLLOUTS] = Field(
+        default=None, ge=1, le=2**20, description="The set's own `rollout.maxNewTokens`, which may be higher or lower."
+    )
     pass_at: Annotated[list[Annotated[int, Field(ge=1, le=1024)]] | None, Needs.ROLLOUTS] = Field(
         default=None,
         min_length=1,
@@ -224,9 +233,7 @@ _UNIQUE_NAME_RULES = tuple(
 class Data(Strict):
     """All data sets of a run, and the settings that they share."""
 
-    train: Annotated[DataSet | None, UsedBy.STEPS] = Field(
-        default=None, description="The rows to train on, shuffled anew for each pass."
-    )
+    train: Annotated[DataSet | None, UsedBy.STEPS] = Field(default=None, description="The rows to train on.")
     mixture: Annotated[list[Source] | None, UsedBy.STEPS] = Field(
         default=None, min_length=1, max_length=16, description="In place of `train`, mixes several sources by weight."
     )
@@ -235,6 +242,11 @@ class Data(Strict):
     )
     warm_up: DataSet | None = Field(default=None, description="The demonstrations for `spec.warmUp`.")
     expert: DataSet | None = Field(default=None, description="The demonstrations for `spec.algorithm.expert`.")
+    shuffle: Annotated[bool | None, UsedBy.STEPS] = Field(
+        default=None,
+        description="If true, the rows to train on are shuffled anew for each pass. If false, they keep their order. "
+        "Defaults to true.",
+    )
     system_prompt: Annotated[Passage | None, UsedBy.DATA_SETS] = Field(
         default=None, description="A system message for each prompt that has none of its own."
     )
@@ -254,10 +266,11 @@ class Data(Strict):
         "episode, or a prompt with its sampled completion. At its default, the last is left to "
         "`maxPromptTokens` and `maxNewTokens`.",
     )
-    overlong: Annotated[Literal["drop", "truncate", "fail"], UsedBy.DATA_SETS] = Field(
+    overlong: Annotated[Literal["drop", "truncate", "truncate-left", "fail"], UsedBy.DATA_SETS] = Field(
         default="drop",
         description="Says what becomes of a row over either limit; the log counts them. `truncate` cuts the end of a "
-        "demonstration or a pair, and still drops a row whose prompt is too long.",
+        "demonstration or a pair, and still drops a row whose prompt is too long. `truncate-left` cuts the start of "
+        "the prompt.",
     )
 
     rules = (

@@ -18,7 +18,13 @@ class Evaluation(Strict):
         default=25,
         ge=1,
         le=10**9,
-        description="The number of steps between evaluations. Step 0 and the last step also have one.",
+        description="The number of steps between evaluations.",
+    )
+    at_start: Annotated[bool | None, ReadBy.TRAINER] = Field(
+        default=None, description="If true, the model is evaluated before the first step. Defaults to true."
+    )
+    at_end: Annotated[bool | None, ReadBy.TRAINER] = Field(
+        default=None, description="If true, the last step is evaluated, whatever `everySteps` is. Defaults to true."
     )
     run: Annotated[Location | None, ReadBy.TRAINER] = Field(
         default=None, description="In the mode `evaluate`, every checkpoint of this run directory is evaluated."

@@ -19,8 +19,9 @@ _RESERVED_ENGINE_ARGS = {
     ("max_model_len",): "it follows from the limits in spec.data and spec.rollout.maxNewTokens",
     ("tensor_parallel_size",): "set spec.rollout.tensorParallel",
     ("pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"): "nrl places the engines",
-    ("logprobs_mode", "generation_config", "override_generation_config", "speculative_config"): (
-        "the engine must sample from the distribution that the trainer learns"
+    ("logprobs_mode", "speculative_config"): "the engine must sample from the distribution that the trainer learns",
+    ("generation_config", "override_generation_config"): (
+        "the engine must sample from the distribution that the trainer learns; set temperature, topP and topK"
     ),
     ("quantization", "quantization_config"): "weight updates must know of it; set spec.rollout.quantization",
     ("moe_backend",): "weights are updated in place, so they must keep their form",
@@ -63,6 +64,20 @@ class Rollout(Strict):
     max_new_tokens: int = Field(default=512, ge=1, le=2**20, description="The most tokens in a completion.")
     # vLLM raises a lower temperature to 0.01, and would then sample from another distribution than the trainer's.
     temperature: float = Field(default=1.0, ge=0.01, le=10, description="The sampling temperature.")
+    top_p: Annotated[float | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Samples only from the fewest likeliest tokens whose probabilities add up to this. The trainer "
+        "renormalizes its log-probs in the same way. Defaults to 1, which keeps all tokens.",
+    )
+    top_k: Annotated[int | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None,
+        ge=0,
+        le=2**20,
+        description="Samples only from this many of the likeliest tokens, to which `topP` then applies. Defaults to "
+        "0, which keeps all tokens.",
+    )
     stop: Annotated[list[Text] | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None,
         min_length=1,

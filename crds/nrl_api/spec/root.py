@@ -282,7 +282,7 @@ class TrainingSpec(Spec):
                 f"data-parallel ranks; batchSize may be {math.ceil(ranks / group_size)} or more",
             )
         samples = self.training.batch_size * group_size
-        self.algorithm.limit_mini_batches(samples)
+        self.algorithm.fit_mini_batches(self.training.batch_size, group_size)
         if self.algorithm.updates.mini_batches > samples:
             raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} completions of a step")
         return self
@@ -309,10 +309,24 @@ class TrainingSpec(Spec):
 
     @property
     def max_episode_tokens(self) -> int:
-        """The most tokens of a prompt together with all that is sampled or given after it."""
+        """The most tokens of a prompt together with all that is sampled or given after it, in training."""
+        return self._episode_tokens(self.rollout.max_new_tokens)
+
+    @property
+    def max_engine_tokens(self) -> int:
+        """The same for the engines, which also serve evaluation sets that have a `maxNewTokens` of their own."""
+        own_limits = [eval_set.max_new_tokens or 0 for eval_set in self.data.eval or ()]
+        return self._episode_tokens(max([self.rollout.max_new_tokens, *own_limits]))
+
+    @property
+    def round_size(self) -> int:
+        """The number of prompts that are sampled for at a time."""
+        return self.algorithm.round_size or self.training.batch_size
+
+    def _episode_tokens(self, max_new_tokens: int) -> int:
         if self.workflow or not self.algorithm.is_online:
             return self.data.max_tokens
-        one_turn = self.data.max_prompt_tokens + self.rollout.max_new_tokens
+        one_turn = self.data.max_prompt_tokens + max_new_tokens
         # The API server fills in the default, which must not cut short a `maxNewTokens` that the user did give.
         return one_turn if self.data.max_tokens == DEFAULT_MAX_TOKENS else min(one_turn, self.data.max_tokens)
 

@@ -35,6 +35,12 @@ class Lora(Strict):
         description="The linear layers to adapt, such as `q_proj`. Defaults to all of the language model's but the "
         "output layer.",
     )
+    dropout: Annotated[float | None, UsedBy.OPTIMIZER] = Field(
+        default=None,
+        ge=0,
+        le=0.9,
+        description="The share of an adapter's inputs that are zeroed in an update. Defaults to 0.",
+    )
 
 
 class Model(Strict):
@@ -48,6 +54,11 @@ class Model(Strict):
         default="auto",
         description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights, as "
         "does the export with `lora`. `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
+    )
+    tokenizer: Text | None = Field(
+        default=None,
+        description="A Hugging Face model id or a folder whose tokenizer and chat template the run uses, and which "
+        "the exported model then has too. Defaults to the model's own.",
     )
     chat_template: Text | None = Field(
         default=None,
@@ -79,6 +90,10 @@ class Model(Strict):
             if any(other.startswith(f"{path}.") for other in paths):
                 raise FieldError(field, f"is set to {value!r}, and also has keys of its own; give one or the other")
         return self
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.lora and self.lora.dropout)
 
     @property
     def chat_template_file(self) -> str | None:
@@ -114,6 +129,13 @@ class Schedule(Strict):
     warm_up_steps: int = Field(
         default=0, ge=0, le=10**9, description="The number of first steps in which the learning rate rises linearly."
     )
+    start_share: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The share of `learningRate` that the first step has. The step after `warmUpSteps` is then the "
+        "first at the full rate. By default, step n has the share n / `warmUpSteps`.",
+    )
     final_share: float = Field(
         default=0.0, ge=0, le=1, description="The share of `learningRate` at which the decay ends."
     )
@@ -125,6 +147,24 @@ class Schedule(Strict):
         if self.decay == "none" and self.final_share:
             raise FieldError("finalShare", _NEEDS_DECAY)
         return self
+
+
+class Optimizer(Strict):
+    """The settings of AdamW."""
+
+    weight_decay: float = Field(
+        default=0.0,
+        ge=0,
+        le=10,
+        description="Each update shrinks every trained weight by this times the learning rate.",
+    )
+    betas: list[Annotated[float, Field(ge=0, le=0.999999)]] = Field(
+        default=[0.9, 0.999],
+        min_length=2,
+        max_length=2,
+        description="The decay rates of the running means of the gradient and of its square.",
+    )
+    epsilon: float = Field(default=1e-8, gt=0, le=1, description="The term that is added to Adam's denominator.")
 
 
 class Training(Strict):
@@ -146,7 +186,8 @@ class Training(Strict):
         default=None,
         gt=0,
         le=10**6,
-        description="In place of `steps`, the number of passes over the data, rounded up to whole steps.",
+        description="In place of `steps`, the number of passes over the data, rounded up to whole steps. The rows that "
+        "`algorithm.sampling` leaves out count too.",
     )
     batch_size: int = Field(default=16, ge=1, le=2**16, description="The number of prompts or rows in a step.")
     learning_rate: Annotated[float, UsedBy.OPTIMIZER] = Field(
@@ -158,6 +199,9 @@ class Training(Strict):
     )
     schedule: Annotated[Schedule | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None, description="The learning-rate schedule. Without one, the learning rate stays constant."
+    )
+    optimizer: Annotated[Optimizer | None, ReadBy.TRAINER, UsedBy.OPTIMIZER] = Field(
+        default=None, description="The settings of AdamW, for the policy and the critic."
     )
     max_grad_norm: Annotated[float, UsedBy.OPTIMIZER] = Field(
         default=1.0, gt=0, description="The gradient is clipped to this norm."

@@ -48,16 +48,28 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[list[str], str]]:
     if not spec.data.sets:
         yield paths_marked(Spec, UsedBy.DATA_SETS), "the run has no data set, and the buffer's rows are tokens already"
     if spec.data.overlong == "truncate" and algorithm.is_online and not (spec.data.warm_up or spec.data.expert):
-        yield ["data.overlong"], "only demonstrations and pairs are truncated, and a long prompt is dropped"
+        yield ["data.overlong"], "truncate cuts only demonstrations and pairs; for prompts, use truncate-left"
     has_one_update = algorithm.updates.passes * algorithm.updates.mini_batches == 1
-    if has_one_update and "loss" not in algorithm.functions:
+    if has_one_update and "loss" not in algorithm.functions and not spec.model.has_dropout:
         yield ["algorithm.clip"], "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
+    if algorithm.kl.in_reward:
+        yield ["algorithm.kl.ratioWeighted"], "a penalty in the reward has no gradient of its own"
+    if not (spec.learns and spec.data.eval):
+        yield ["evaluation.atStart", "evaluation.atEnd"], "the run does not both learn and have data.eval"
+    if not spec.checkpoints.keep_best:
+        yield ["checkpoints.bestCount"], "checkpoints.keepBest is false"
+    if spec.training.schedule and not spec.training.schedule.warm_up_steps:
+        yield ["training.schedule.startShare"], "training.schedule.warmUpSteps is 0"
+    if not spec.cluster.gpus or spec.mode == "evaluate":
+        yield ["monitors.gpus"], "the run takes no steps on GPUs"
+    if not (spec.data.train or spec.data.mixture or spec.data.warm_up or spec.data.expert):
+        yield ["data.shuffle"], "the run has no rows to train on, and evaluation sets keep their order"
 
 
 def _changed_fields(spec: TrainingSpec) -> list[str]:
     """Returns the paths of the fields that differ from their defaults, which the API server fills in."""
     preset = Algorithm(name=spec.algorithm.name)
-    preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_per_row)
+    preset.fit_mini_batches(spec.training.batch_size, spec.algorithm.samples_per_row)
     sections = {
         "algorithm": preset,
         "data": Data(),

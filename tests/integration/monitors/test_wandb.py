@@ -22,6 +22,14 @@ def server():
         yield server
 
 
+def test_the_run_has_the_name_and_the_tags_that_it_is_given(server, tmp_path):
+    settings = {"wandb": {"url": server.url, "name": "DAPO 32B", "tags": ["dapo", "ported"]}}
+    assert Attempt(job_config(tmp_path, settings)).train(1).close() == []
+    (run,) = server.runs.values()
+    assert run["displayName"] == "DAPO 32B"
+    assert run["tags"] == ["dapo", "ported"]
+
+
 def test_attempts_go_on_with_one_run_and_tell_nothing_else(server, tmp_path):
     settings = {"wandb": {"url": server.url, "entity": "team"}}
     assert Attempt(job_config(tmp_path, settings)).train(3).close("Failed") == []

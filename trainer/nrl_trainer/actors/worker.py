@@ -1,6 +1,7 @@
 """What train workers and engine workers have in common."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from nrl_trainer import debugging
@@ -12,6 +13,7 @@ with worker_checks.importing():
 
     from nrl_trainer import devices
     from nrl_trainer.actors.download_relay import Download
+    from nrl_trainer.actors.gpu_usage import GpuSampler, GpuUsage
 
 
 @debugging.with_post_mortem
@@ -33,6 +35,14 @@ class Worker:
     def best_precision(self, gpu: bool) -> devices.Precision:
         worker_checks.check_devices(gpu, 1)
         return devices.best_precision(gpu)
+
+    def gpu_usage(self) -> list[GpuUsage]:
+        """Returns the use of each of its GPUs since the last call. The first call only begins to measure."""
+        return self._gpu_sampler.take()
+
+    @cached_property
+    def _gpu_sampler(self) -> GpuSampler:
+        return GpuSampler()
 
     def gpu_bytes(self) -> int:
         worker_checks.check_devices(True, 1)

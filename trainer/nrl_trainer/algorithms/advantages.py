@@ -11,6 +11,7 @@ import numpy
 PerCompletion = Sequence[Sequence[float]]  # [group][completion]
 PerToken = Sequence[Sequence[Sequence[float]]]  # [group][completion][token]
 _GROUP_EPSILON = 1e-4
+_LEAVE_ONE_OUT_EPSILON = 1e-6
 _BATCH_EPSILON = 1e-8
 
 
@@ -31,6 +32,17 @@ def group_normalized(rewards: PerCompletion) -> list[list[float]]:
 def leave_one_out(rewards: PerCompletion) -> list[list[float]]:
     """Subtracts the mean of the group's other completions, as RLOO does (Ahmadian et al., 2024)."""
     return [[centered * len(group) / (len(group) - 1) for centered in group] for group in group_centered(rewards)]
+
+
+def leave_one_out_normalized(rewards: PerCompletion) -> list[list[float]]:
+    """Also divides by the standard deviation of those others, unless they all agree, as NeMo-RL's GRPO does."""
+    advantages = leave_one_out(rewards)
+    for group, group_advantages in zip(rewards, advantages, strict=True):
+        for index in range(len(group)):
+            others = [*group[:index], *group[index + 1 :]]
+            if len(set(others)) > 1:
+                group_advantages[index] /= float(numpy.std(others, ddof=1)) + _LEAVE_ONE_OUT_EPSILON
+    return advantages
 
 
 def batch_normalized(token_rewards: PerToken, discount: float) -> list[list[list[float]]]:

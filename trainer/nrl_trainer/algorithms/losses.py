@@ -7,23 +7,47 @@ from torch.nn.functional import logsigmoid
 _LARGEST_EXPONENT = 20
 
 
-def clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
-    """PPO's clipped loss (Schulman et al., 2017), with DAPO's two bounds (Yu et al., 2025)."""
-    ratios = _bounded_exp(logprobs - old_logprobs)
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_low, 1 + clip_high) * advantages)
+def ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Each token's probability over its old one."""
+    return _bounded_exp(logprobs - old_logprobs)
+
+
+def clipped(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    clip_dual: float | None = None,
+) -> Tensor:
+    """PPO's clipped loss (Schulman et al., 2017), with DAPO's two bounds (Yu et al., 2025).
+
+    With `clip_dual`, a negative advantage has an upper bound on its ratio too (Ye et al., 2020).
+    """
+    token_ratios = ratios(logprobs, old_logprobs)
+    gains = torch.minimum(token_ratios * advantages, token_ratios.clamp(1 - clip_low, 1 + clip_high) * advantages)
+    if clip_dual:
+        gains = torch.where(advantages < 0, torch.maximum(gains, clip_dual * advantages), gains)
+    return -gains
 
 
 def sequence_clipped(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: list[int], clip_low: float, clip_high: float
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    lengths: list[int],
+    clip_low: float,
+    clip_high: float,
+    clip_dual: float | None = None,
 ) -> Tensor:
     """GSPO's loss (Zheng et al., 2025). A token has its completion's geometric mean ratio, and its own gradient."""
     sequence_log_ratios = sequence_means(logprobs.detach() - old_logprobs, lengths)
-    return clipped(logprobs - logprobs.detach(), -sequence_log_ratios, advantages, clip_low, clip_high)
+    return clipped(logprobs - logprobs.detach(), -sequence_log_ratios, advantages, clip_low, clip_high, clip_dual)
 
 
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
     """MiniMax-M1's loss (2025). The ratio is a clipped weight, so no token loses its gradient."""
-    weights = _bounded_exp(logprobs.detach() - old_logprobs).clamp(1 - clip_low, 1 + clip_high)
+    weights = ratios(logprobs.detach(), old_logprobs).clamp(1 - clip_low, 1 + clip_high)
     return -weights * advantages * logprobs
 
 

@@ -6,7 +6,7 @@ Each sample carries its weight in the whole update, so the update's loss is the 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,19 @@ class TrainingSample:
         return self.sample.completion.num_loss_tokens
 
 
+class TokenOutputs(NamedTuple):
+    """The columns of a policy's outputs. Each is [loss token]."""
+
+    logprobs: Tensor  # Under the distribution that was sampled from, with its temperature, top-p and top-k.
+    entropies: Tensor  # Over all tokens.
+    unfiltered_logprobs: Tensor  # Among all tokens. A backend leaves this column out where it equals the first.
+
+    @classmethod
+    def of(cls, outputs: Tensor) -> "TokenOutputs":
+        logprobs, entropies, *further = outputs.unbind(1)
+        return cls(logprobs, entropies, further[0] if further else logprobs)
+
+
 class Objective(Protocol):
     """A loss function with its settings. The driver sends it to the training workers with each update."""
 
@@ -53,7 +66,7 @@ class Objective(Protocol):
     def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
         """Returns the micro-batch's term of the update's loss, and its metrics.
 
-        `outputs` is [loss token, 2], with the log-prob and the entropy. A critic's is [loss token, 1], with the value.
+        `outputs` has a row for each loss token, with the columns of `TokenOutputs`, or for a critic with its value.
         """
 
 
@@ -132,7 +145,9 @@ class PolicyGradientObjective:
         """The loss with its importance weights, KL term and entropy bonus. All vectors here are [loss token]."""
         algorithm = self.algorithm
         clip = algorithm.clip
-        logprobs, entropies = outputs.unbind(1)
+        token_outputs = TokenOutputs.of(outputs)
+        logprobs = token_outputs.logprobs
+        entropies = token_outputs.entropies
         if rollouts[0].old_logprobs is None:
             old_logprobs = logprobs.detach()
         else:
@@ -147,6 +162,7 @@ class PolicyGradientObjective:
             lengths=_lengths(rollouts),
             clip_low=clip.low,
             clip_high=clip.high,
+            clip_dual=clip.dual,
         )
 
         completions = [rollout.sample.completion for rollout in rollouts]
@@ -170,12 +186,21 @@ class PolicyGradientObjective:
             token_losses = token_losses * weights
             metrics |= importance_metrics
         if algorithm.kl.coefficient and not algorithm.kl.in_reward:
-            ref_logprobs = _concatenate((sample.ref_logprobs for sample in rollouts), like=outputs)
-            metrics["kl"] = _call_checked(self.kl, like=logprobs, logprobs=logprobs, reference_logprobs=ref_logprobs)
+            metrics["kl"] = self._token_kls(token_outputs, old_logprobs, rollouts)
             token_losses = token_losses + algorithm.kl.coefficient * metrics["kl"]
         if algorithm.entropy_bonus:
             token_losses = token_losses - algorithm.entropy_bonus * entropies
         return _weighted_sum(token_losses, rollouts), metrics
+
+    def _token_kls(self, outputs: TokenOutputs, old_logprobs: Tensor, rollouts: Sequence[TrainingSample]) -> Tensor:
+        """Estimates the KL divergence without top-p and top-k, which would keep other tokens for the reference."""
+        settings = self.algorithm.kl
+        logprobs = outputs.unfiltered_logprobs
+        ref_logprobs = _concatenate((sample.ref_logprobs for sample in rollouts), like=logprobs)
+        token_kls = _call_checked(self.kl, like=logprobs, logprobs=logprobs, reference_logprobs=ref_logprobs)
+        if settings.ratio_weighted:
+            token_kls = token_kls * losses.ratios(outputs.logprobs, old_logprobs)
+        return token_kls.clamp(-settings.limit, settings.limit) if settings.limit else token_kls
 
 
 @dataclass(frozen=True)

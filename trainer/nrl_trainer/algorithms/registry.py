@@ -15,6 +15,7 @@ _ADVANTAGES: _FunctionsByName = {
     "group-centered": advantages.group_centered,
     "group-normalized": advantages.group_normalized,
     "leave-one-out": advantages.leave_one_out,
+    "leave-one-out-normalized": advantages.leave_one_out_normalized,
     "batch-normalized": advantages.batch_normalized,
     "gae": advantages.gae,
 }
@@ -44,7 +45,7 @@ BUILT_IN = {
 }
 
 # The arguments that a function may name. The docs promise them to users.
-_POLICY_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high")
+_POLICY_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high", "clip_dual")
 _OFFLINE_LOSS_ARGUMENTS = {"sft": ("logprobs", "lengths"), "dpo": ("chosen", "rejected", "beta", "label_smoothing")}
 _CRITIC_ARGUMENTS = ("values", "gae_lambda")
 _ARGUMENTS = {

@@ -35,6 +35,7 @@ class TrainingBatch:
     policy: list[EpisodeSamples]
     critic: list[EpisodeSamples]  # The same episodes, or none if there is no critic.
     metrics: dict[str, float]
+    group_indices: list[int]  # For each of those episodes, the index of its group.
 
 
 def build_training_batch(
@@ -43,6 +44,8 @@ def build_training_batch(
     fns: AlgorithmFns,
     limit: LengthLimit,
     compute_logprobs: ComputeLogprobs,
+    *,
+    has_dropout: bool = False,
 ) -> TrainingBatch:
     """Runs the forward passes that the algorithm needs, and computes each token's reward and advantage."""
     episodes = [episode for group in groups for episode in group.episodes]
@@ -50,8 +53,8 @@ def build_training_batch(
     kl_in_reward = kl.coefficient and kl.in_reward
     has_several_updates = algorithm.updates.passes * algorithm.updates.mini_batches > 1
 
-    # With one update, the log-probs that the update itself computes are the old ones.
-    needs_old_logprobs = kl_in_reward or has_several_updates
+    # With one update and no dropout, the log-probs that the update itself computes are the old ones.
+    needs_old_logprobs = kl_in_reward or has_several_updates or has_dropout
     old_logprobs = _forward(episodes, "policy", compute_logprobs) if needs_old_logprobs else None
     ref_logprobs = _forward(episodes, "reference", compute_logprobs) if kl.coefficient else None
     values = _forward(episodes, "critic", compute_logprobs) if algorithm.has_critic else None
@@ -67,7 +70,8 @@ def build_training_batch(
     # Each token pays its KL penalty, and the last one gets the episode's reward.
     token_rewards = [[0.0] * episode.num_loss_tokens for episode in episodes]
     if kl_in_reward and old_logprobs and ref_logprobs:
-        token_kls = [_estimate_kl(fns.kl, old, ref) for old, ref in zip(old_logprobs, ref_logprobs, strict=True)]
+        pairs = zip(_unfiltered_logprobs(episodes, compute_logprobs) or old_logprobs, ref_logprobs, strict=True)
+        token_kls = [_estimate_kl(fns.kl, logprobs, ref, kl.limit) for logprobs, ref in pairs]
         token_rewards = [[-kl.coefficient * token_kl for token_kl in episode_kls] for episode_kls in token_kls]
         metrics["kl"] = statistics.fmean(chain.from_iterable(token_kls))
     episode_rewards = (reward for group in groups for reward in group.rewards)
@@ -78,6 +82,8 @@ def build_training_batch(
 
     policy = []
     critic = []
+    group_of_episode = [index for index, group in enumerate(groups) for _ in group.episodes]
+    group_indices = []
     for index, episode in enumerate(episodes):
         if algorithm.mask_cut_off and episode.truncated:
             continue  # Its reward has still counted towards the advantages of the others.
@@ -88,10 +94,11 @@ def build_training_batch(
             ref_logprobs=ref_logprobs[index] if ref_logprobs else None,
         )
         policy.append(policy_samples)
+        group_indices.append(group_of_episode[index])
         if values:
             targets = returns(token_rewards[index], values[index], algorithm.discount, algorithm.gae_lambda)
             critic.append(_episode_samples(episode, old_values=values[index], returns=targets))
-    return TrainingBatch(policy, critic, metrics)
+    return TrainingBatch(policy, critic, metrics, group_indices)
 
 
 def with_loss_weights(
@@ -119,6 +126,14 @@ def _forward(episodes: Sequence[Episode], role: ModelRole, compute_logprobs: Com
     return [list(chain.from_iterable(islice(by_sample, len(episode.samples)))) for episode in episodes]
 
 
+def _unfiltered_logprobs(episodes: Sequence[Episode], compute_logprobs: ComputeLogprobs) -> _PerEpisode | None:
+    """Returns the policy's log-probs among all tokens, as the reference's are. None if no top-p or top-k was used."""
+    if not any(sample.completion.sampling_filter for episode in episodes for sample in episode.samples):
+        return None
+    unfiltered = [replace(episode, samples=tuple(map(Sample.unfiltered, episode.samples))) for episode in episodes]
+    return _forward(unfiltered, "policy", compute_logprobs)
+
+
 def _equal_reward_share(groups: Sequence[Group], algorithm: Algorithm) -> float:
     """The share of groups whose rewards are all equal. If advantages compare across groups, the batch is one group."""
     compared = [list(group.rewards) for group in groups]
@@ -127,12 +142,14 @@ def _equal_reward_share(groups: Sequence[Group], algorithm: Algorithm) -> float:
     return statistics.fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in compared)
 
 
-def _estimate_kl(estimator: AlgorithmFn, old_logprobs: list[float], ref_logprobs: list[float]) -> list[float]:
+def _estimate_kl(
+    estimator: AlgorithmFn, old_logprobs: list[float], ref_logprobs: list[float], limit: float | None
+) -> list[float]:
     result = estimator(logprobs=torch.tensor(old_logprobs), reference_logprobs=torch.tensor(ref_logprobs))
     estimates = _finite_floats(result, len(old_logprobs))
     if estimates is None:
         raise estimator.result_error("a finite number for each token", result)
-    return estimates
+    return [max(-limit, min(estimate, limit)) for estimate in estimates] if limit else estimates
 
 
 def _compute_advantages(

@@ -17,6 +17,9 @@ class Adapters(Protocol):
     def merged_shards(self) -> list[Shard]:
         """The base model's shards, each of which adds its adapter only as it is read. All ranks call this together."""
 
+    def set_dropout(self, enabled: bool) -> None:
+        """Turns dropout on or off. Its masks come from torch's global generator, which recomputation winds back."""
+
 
 @runtime_checkable
 class SupportsLora(Protocol):

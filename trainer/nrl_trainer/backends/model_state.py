@@ -12,12 +12,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import optimizer_state
-from nrl_trainer.backends.adapters import SupportsLora
+from nrl_trainer.backends.adapters import Adapters, SupportsLora
 from nrl_trainer.backends.offloadable_model import OffloadableModel, StateGroup
 from nrl_trainer.backends.protocol import (
     Backend,
@@ -31,7 +32,7 @@ from nrl_trainer.backends.protocol import (
     always_proceed,
 )
 from nrl_trainer.backends.reference import ReferenceModel
-from nrl_trainer.samples import Sample
+from nrl_trainer.samples import Sample, derive_seed
 from nrl_trainer.weights.host_buffer import HostBuffer
 from nrl_trainer.weights.rounding import stochastically_rounded
 from nrl_trainer.weights.shards import Shard
@@ -53,6 +54,7 @@ class ModelState:
         self.host_buffer = HostBuffer()
         self._config = config
         self._proceed = proceed
+        self._policy_updates = 0  # As a checkpoint counts them. They seed the dropout.
         self._models = {"policy": OffloadableModel(self.policy, self.host_buffer)}
         if config.critic_path:
             self._models["critic"] = OffloadableModel(make_backend(config.for_critic()), self.host_buffer)
@@ -75,8 +77,8 @@ class ModelState:
             return outputs.sum()
 
         samples = _plain_samples(micro_batches)
-        if role == "reference":  # It is a fixed model, which chooses its experts itself.
-            samples = [[_without_routes(sample) for sample in micro_batch] for micro_batch in samples]
+        if role == "reference":  # It is a fixed model, which chooses its experts itself and has sampled nothing.
+            samples = [[_without_routes(sample.unfiltered()) for sample in micro_batch] for micro_batch in samples]
         with self._ready_for_pass(role) as model:
             model.backend.run_pass(samples, record, backward=False, proceed=self._proceed)
         if not model.backend.is_output_rank:
@@ -91,18 +93,21 @@ class ModelState:
         """Makes one optimizer update. With an `lr` of None it only computes the loss and the metrics."""
         with self._ready_for_pass(role) as model:
             backend = model.backend
-            metrics = accumulate_gradients(
-                backend, micro_batches, objective, backward=lr is not None, proceed=self._proceed
-            )
+            updates_policy = role == "policy" and lr is not None
+            with self._dropout() if updates_policy else nullcontext():
+                metrics = accumulate_gradients(
+                    backend, micro_batches, objective, backward=lr is not None, proceed=self._proceed
+                )
             if lr is None:
                 return metrics
             model.restore(StateGroup.MOMENTS)
-            if role == "policy" and self._config.frozen_prefixes:
-                _hold_still(backend, self._config.frozen_prefixes)
-            grad_norm = backend.optimizer_step(lr)
+            with self._holding_frozen_weights() if updates_policy else nullcontext():
+                grad_norm = backend.optimizer_step(lr)
             model.mark_changed()
             if not math.isfinite(grad_norm):
                 _require_finite_weights(backend, role)
+            elif updates_policy:
+                self._policy_updates += 1
             return replace(metrics, grad_norm=grad_norm)
 
     def snapshot_reference(self) -> None:
@@ -119,6 +124,7 @@ class ModelState:
         self._models["policy"].restore(StateGroup.WEIGHTS | StateGroup.MOMENTS)
         for optimizer in self.policy.optimizers:
             optimizer_state.reset(optimizer)
+        self._policy_updates = 0
         self._models["policy"].mark_changed()
         if self._reference:
             self.snapshot_reference()
@@ -135,6 +141,8 @@ class ModelState:
         They stay valid until `offload_idle_state`, or with `swaps_models` until the next list is requested.
         With `for_loading`, the caller writes to each list before it requests the next.
         """
+        if for_loading:
+            self._policy_updates = contents.updates or 0
         shards: list[Shard] = []
         if self._reference and contents.reference:
             shards = _prefixed(REFERENCE_PREFIX, self._reference.shards)
@@ -178,8 +186,7 @@ class ModelState:
     def export_shards(self) -> list[Shard]:
         """The shards of the full policy, with any adapter merged into it."""
         self._models["policy"].restore(StateGroup.WEIGHTS)
-        adapters = self.policy.adapters if isinstance(self.policy, SupportsLora) else None
-        return adapters.merged_shards() if adapters else self.policy.shards()
+        return self._adapters.merged_shards() if self._adapters else self.policy.shards()
 
     def offload(self, *, weights: bool) -> None:
         """Frees the device for a colocated engine. Without `weights`, the policy's stay there for the weight sync."""
@@ -188,6 +195,48 @@ class ModelState:
             model.offload(~StateGroup.WEIGHTS if keeps_weights else StateGroup.ALL)
         if not weights:
             self._models["policy"].restore(StateGroup.WEIGHTS)
+
+    @property
+    def _adapters(self) -> Adapters | None:
+        return self.policy.adapters if isinstance(self.policy, SupportsLora) else None
+
+    @contextmanager
+    def _dropout(self) -> Iterator[None]:
+        """Turns LoRA's dropout on for one update, with masks that a resumed run draws again."""
+        adapters = self._adapters
+        if not (adapters and self._config.lora and self._config.lora.dropout):
+            yield
+            return
+        torch.manual_seed(derive_seed(self._config.training.seed, "dropout", self._policy_updates, dist.get_rank()))
+        adapters.set_dropout(True)
+        try:
+            yield
+        finally:
+            adapters.set_dropout(False)
+
+    @contextmanager
+    def _holding_frozen_weights(self) -> Iterator[None]:
+        """Keeps an optimizer step from changing the policy's frozen weights.
+
+        They stay in the optimizer, so that a checkpoint has the same contents whether or not they are frozen.
+        """
+        prefixes = self._config.frozen_prefixes
+        optimizer = self._config.training.optimizer
+
+        def frozen(kind: TensorKind) -> list[Tensor]:
+            return [shard.tensor for shard in self.policy.shards(kind) if shard.name.startswith(prefixes)]
+
+        if prefixes:
+            for tensor in [*frozen("grad"), *frozen("exp_avg")]:
+                tensor.zero_()
+        if not (prefixes and optimizer and optimizer.weight_decay):
+            yield
+            return
+        undecayed = [weight.clone() for weight in frozen("weight")]
+        yield
+        for weight, before in zip(frozen("weight"), undecayed, strict=True):
+            weight.copy_(before)
+        self.policy.sync_model_params()
 
     def _checkpointed_models(self, contents: CheckpointContents) -> Iterator[tuple[str, OffloadableModel, int | None]]:
         """Yields each model's prefix in a checkpoint, the model, and its count of updates."""
@@ -270,18 +319,6 @@ def _routing_totals(backend: Backend) -> dict[str, tuple[float, int]]:
 
 def _without_routes(sample: Sample) -> Sample:
     return replace(sample, completion=replace(sample.completion, routes=None))
-
-
-def _hold_still(backend: Backend, prefixes: tuple[str, ...]) -> None:
-    """Keeps the next optimizer step from changing some weights.
-
-    They stay in the optimizer, so that a checkpoint has the same contents whether or not they are frozen.
-    """
-    kinds: tuple[TensorKind, ...] = ("grad", "exp_avg")
-    for kind in kinds:
-        for shard in backend.shards(kind):
-            if shard.name.startswith(prefixes):
-                shard.tensor.zero_()
 
 
 def _plain_samples(micro_batches: MicroBatches) -> list[list[Sample]]:

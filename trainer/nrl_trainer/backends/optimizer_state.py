@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from nrl_api.spec.training import Training
 from nrl_trainer.backends.protocol import TensorKind
 
 MOMENTS: tuple[TensorKind, ...] = ("exp_avg", "exp_avg_sq")
@@ -35,8 +36,9 @@ def local_tensor(optimizer: Optimizer, parameter: Tensor, kind: TensorKind) -> T
 
 
 def allocate(optimizer: Optimizer) -> None:
-    """Has Adam make its state, which it does in its first step. With no gradient and no decay, that moves nothing."""
+    """Has Adam make its state, which it does in its first step. With no gradient and no `lr`, that moves nothing."""
     if not optimizer.state:
+        set_lr([optimizer], 0.0)
         for parameter in parameters([optimizer]):
             parameter.grad = torch.zeros_like(parameter)
         optimizer.step()
@@ -59,6 +61,15 @@ def reset(optimizer: Optimizer) -> None:
     for moment in moments([optimizer]):
         moment.zero_()
     set_steps(optimizer, 0)
+
+
+def configure(optimizers: Iterable[Optimizer], training: Training) -> None:
+    """Applies `training.optimizer` to all weights alike. Megatron by itself would not decay biases and norms."""
+    if not (settings := training.optimizer):
+        return
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group.update(weight_decay=settings.weight_decay, betas=tuple(settings.betas), eps=settings.epsilon)
 
 
 def set_lr(optimizers: Iterable[Optimizer], lr: float) -> None:

@@ -32,6 +32,11 @@ def rows_at_once(width: int, device: torch.device) -> int:
     return rows
 
 
+def autograd_rows_at_once(vocab_size: int, device: torch.device) -> int:
+    """How many tokens make up a slice whose gradient autograd works out."""
+    return rows_at_once(vocab_size * _AUTOGRAD_COPIES if device.type == "cuda" else vocab_size, device)
+
+
 def logprobs_by_autograd(
     head: Callable[[Tensor, Tensor, Tensor], Tensor], hidden: Tensor, targets: LossTargets, vocab_size: int
 ) -> Tensor:
@@ -40,7 +45,7 @@ def logprobs_by_autograd(
     `head` makes those of hidden states, target tokens and temperatures. Its logits outweigh all other activations, so
     they exist a slice at a time, and are made again for the backward pass.
     """
-    rows = rows_at_once(vocab_size * _AUTOGRAD_COPIES if hidden.is_cuda else vocab_size, hidden.device)
+    rows = autograd_rows_at_once(vocab_size, hidden.device)
     slices = zip(
         hidden.index_select(0, targets.rows).split(rows),
         targets.tokens.split(rows),

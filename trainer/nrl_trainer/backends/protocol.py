@@ -20,8 +20,8 @@ from nrl_trainer.weights.shards import Shard
 
 # The tensors that a backend keeps for each weight, all in float32. The last two are Adam's moments.
 TensorKind = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
-# Returns a micro-batch's term of the loss, given its index and its outputs. Those are [loss token, 2], with the
-# log-prob and the entropy, or for a critic [loss token, 1].
+# Returns a micro-batch's term of the loss, given its index and its outputs. Those have a row for each loss
+# token, with the columns of `objectives.TokenOutputs`, or for a critic with its value.
 LossFn = Callable[[int, Tensor], Tensor]
 # Marks a checkpoint as complete, given its files.
 CommitFn = Callable[[dict[str, StoredFile]], None]

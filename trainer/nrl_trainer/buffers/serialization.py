@@ -11,7 +11,7 @@ from typing import Any
 
 from nrl_api.schema.base import Json
 from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
-from nrl_trainer.samples import Completion, Images, Sample
+from nrl_trainer.samples import Completion, Images, Sample, SamplingFilter
 
 _ImageIndices = dict[bytes, int]  # Each image file of a group is stored once, and referred to by its index.
 
@@ -115,7 +115,7 @@ def _decode_sample(fields: Json, prompt: Prompt, images: list[bytes]) -> Sample:
 
 
 def _encode_completion(completion: Completion) -> Json:
-    return {
+    fields: Json = {
         "tokens": completion.tokens,
         "logprobs": completion.logprobs,
         "cut_off": completion.truncated,
@@ -123,6 +123,9 @@ def _encode_completion(completion: Completion) -> Json:
         "temperature": completion.temperature,
         "own": completion.loss_mask,
     }
+    if sampling_filter := completion.sampling_filter:
+        fields |= {"top_p": sampling_filter.top_p, "top_k": sampling_filter.top_k, "kept": completion.kept_counts}
+    return fields
 
 
 def _decode_completion(fields: Json) -> Completion:
@@ -133,6 +136,8 @@ def _decode_completion(fields: Json) -> Completion:
         weight_version=fields["weight_version"],
         temperature=fields["temperature"],
         loss_mask=fields["own"],
+        sampling_filter=SamplingFilter(fields["top_p"], fields["top_k"]) if "top_p" in fields else None,
+        kept_counts=fields.get("kept"),
     )
 
 

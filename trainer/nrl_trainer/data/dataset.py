@@ -92,7 +92,7 @@ def as_prompt(tokenizer: RowTokenizer, row: TokenizedRow) -> Prompt:
     columns = {name: row.row.get(name) for name in tokenizer.table.columns if name != "prompt"}
     where = tokenizer.table.locate(row.index)
     (sequence,) = row.sequences
-    return Prompt(where, row.parsed.content, sequence.tokens, columns, tokenizer.field, sequence.images)
+    return Prompt(where, row.parsed.content, sequence.tokens, columns, tokenizer.field, sequence.images, row.index)
 
 
 def as_example(tokenizer: RowTokenizer, row: TokenizedRow) -> Example:

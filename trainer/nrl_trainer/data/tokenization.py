@@ -254,6 +254,9 @@ class RowTokenizer:
             return replace(result, dropped=NO_COMPLETION)
 
         limits = self.limits
+        if limits.overlong == "truncate-left" and (count := self._excess_at_start(sequences)):
+            sequences = tuple(self._without_first(sequence, count) for sequence in sequences)
+            result = replace(result, sequences=sequences, truncated=True)
         prompt_length = max(sequence.prompt_length for sequence in sequences)
         total_length = max(len(sequence.tokens) for sequence in sequences)
         if prompt_length > limits.prompt.tokens:
@@ -269,6 +272,26 @@ class RowTokenizer:
         if len(sequences) == 2 and sequences[0].tokens == sequences[1].tokens:
             return replace(result, dropped=EQUAL_SIDES, truncated=False)
         return result
+
+    def _excess_at_start(self, sequences: tuple[TokenizedSequence, ...]) -> int:
+        """Returns how many first tokens must go for the row to fit, or 0 if none must or that cannot make it fit."""
+        if any(sequence.images or sequence.partial for sequence in sequences):
+            return 0
+        prompt_lengths = [sequence.prompt_length for sequence in sequences]
+        excess = max(prompt_lengths) - self.limits.prompt.tokens
+        if self._is_supervised:
+            excess = max(excess, *(len(sequence.tokens) - self.limits.total.tokens for sequence in sequences))
+        return excess if 0 < excess < min(prompt_lengths) else 0
+
+    def _without_first(self, sequence: TokenizedSequence, count: int) -> TokenizedSequence:
+        if sequence.offsets:
+            text_start, _ = sequence.offsets[count]
+            text = sequence.text[text_start:]
+        else:
+            text_start = 0
+            text = self.chat.tokenizer.decode(sequence.tokens[count:])
+        offsets = [(start - text_start, end - text_start) for start, end in sequence.offsets[count:]]
+        return TokenizedSequence(text, sequence.tokens[count:], offsets, sequence.loss_mask[count:])
 
     def _drop_or_fail(self, row: TokenizedRow, reason: str, length: int, limit: TokenLimit) -> TokenizedRow:
         if self.limits.overlong != "fail":

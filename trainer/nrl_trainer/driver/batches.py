@@ -45,29 +45,31 @@ def read_demonstrations(inputs: RunInputs, state: TrainState) -> Batch:
 
 
 class PromptQueue:
-    """The rollout requests for training that have been made and not yet learned from, one for each batch of prompts."""
+    """The rollout requests for training that have been made and not yet learned from, one for each round of prompts."""
 
     def __init__(self, inputs: RunInputs) -> None:
         self._inputs = inputs
         self._requests: dict[int, RolloutRequest] = {}  # By the cursor at which each begins.
 
-    def new_requests(self, cursor: int, trainer_version: int, engine_version: int) -> list[RolloutRequest]:
-        """Returns those not yet made, of the batch at `cursor` and of each later one that the engines may generate."""
+    def new_requests(
+        self, cursor: int, trainer_version: int, engine_version: int, total_steps: int
+    ) -> list[RolloutRequest]:
+        """Returns those not yet made, of the round at `cursor` and of each later one that the engines may generate."""
         spec = self._inputs.spec
         prompts = self._inputs.data.prompts
         assert prompts, "the run generates"
-        batch_size = spec.training.batch_size
-        last_step = min(engine_version + 1 + spec.rollout.max_staleness, self._inputs.total_steps)
-        end = cursor + (last_step - trainer_version) * batch_size
+        round_size = spec.round_size
+        last_step = min(engine_version + 1 + spec.rollout.max_staleness, total_steps)
+        end = cursor + (last_step - trainer_version) * round_size
         new_requests = {
             start: RolloutRequest(
-                prompts.take(start, batch_size),
+                prompts.take(start, round_size),
                 spec.algorithm.group_size,
-                seed=(spec.training.seed, start // batch_size + 1),
+                seed=(spec.training.seed, start // round_size + 1),
                 max_staleness=spec.rollout.max_staleness,
                 min_group_size=spec.algorithm.min_group_size,
             )
-            for start in range(cursor, end, batch_size)
+            for start in range(cursor, end, round_size)
             if start not in self._requests
         }
         self._requests |= new_requests
@@ -92,7 +94,7 @@ class BatchBuilder:
     @property
     def cursor(self) -> int:
         """Where in the data the next round begins."""
-        return self._state.cursor + self._rounds * self._batch_size
+        return self._state.cursor + self._rounds * self._spec.round_size
 
     @property
     def needs_groups(self) -> bool:
@@ -104,7 +106,8 @@ class BatchBuilder:
         """Takes one round's scored groups."""
         keeps = self._inputs.algorithm_fns.sampling
         for group in groups:
-            if keeps(rewards=group.rewards, completions=[episode.text for episode in group.episodes]):
+            rewards = group.rewards_by(self._spec.algorithm.filter_metric, "spec.algorithm.filterMetric")
+            if keeps(rewards=rewards, completions=[episode.text for episode in group.episodes]):
                 self._kept.append(group)
         self._drawn += groups
         self._rounds += 1
@@ -121,7 +124,7 @@ class BatchBuilder:
         spec = self._spec
         metrics = definitions.group_metrics(self._drawn, spec)
         if spec.mode != "learn":
-            num_sampled = self._rounds * self._batch_size * spec.algorithm.group_size
+            num_sampled = self._rounds * spec.round_size * spec.algorithm.group_size
             metrics |= definitions.error_metrics(self._drawn, num_sampled)
         if spec.mode == "train":
             oldest_version = min(episode.weight_version for group in self._drawn for episode in group.episodes)

@@ -12,6 +12,7 @@ from nrl_trainer.driver.run import Run
 from nrl_trainer.experience import Prompt
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.samples import SamplingFilter
 
 _MAX_CHUNK_SIZE = 1024  # In completions, or in rows of demonstrations.
 
@@ -28,9 +29,18 @@ def even_chunks(count: int, max_size: int) -> Iterator[tuple[int, int]]:
 def rollout_requests(spec: TrainingSpec, eval_set: EvalSet, prompts: RowSource[Prompt]) -> Iterator[RolloutRequest]:
     """Yields a request for each chunk. Every evaluation has the same seeds, so that less of a change is luck."""
     group_size = eval_set.samples or 1
+    top_k = spec.rollout.top_k if eval_set.top_k is None else eval_set.top_k
+    sampling_filter = SamplingFilter(eval_set.top_p or spec.rollout.top_p or 1.0, top_k or 0)
     for start, end in even_chunks(len(prompts), max(1, _MAX_CHUNK_SIZE // group_size)):
         seed = (spec.training.seed, "eval", start)
-        yield RolloutRequest(prompts.take(start, end - start), group_size, seed, eval_set.temperature)
+        yield RolloutRequest(
+            prompts.take(start, end - start),
+            group_size,
+            seed,
+            eval_set.temperature,
+            eval_filter=sampling_filter,
+            max_new_tokens=eval_set.max_new_tokens,
+        )
 
 
 def supervised_metrics(run: Run, eval_set: EvalSet, stopwatch: Stopwatch) -> dict[str, float]:

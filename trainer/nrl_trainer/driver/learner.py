@@ -12,7 +12,7 @@ from statistics import fmean
 
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.actors.train_group import PassObserver, TrainGroup, UpdateResult
-from nrl_trainer.algorithms import aggregation, lr_schedule
+from nrl_trainer.algorithms import aggregation, lr_schedule, mini_batches
 from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.objectives import (
     DpoObjective,
@@ -22,7 +22,13 @@ from nrl_trainer.algorithms.objectives import (
     ValueObjective,
 )
 from nrl_trainer.algorithms.registry import AlgorithmFn, AlgorithmFns
-from nrl_trainer.algorithms.training_batch import EpisodeSamples, ModelRole, build_training_batch, with_loss_weights
+from nrl_trainer.algorithms.training_batch import (
+    EpisodeSamples,
+    ModelRole,
+    TrainingBatch,
+    build_training_batch,
+    with_loss_weights,
+)
 from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.experience import Example, Group, LengthLimit
 from nrl_trainer.metrics import definitions
@@ -108,11 +114,15 @@ class Learner:
         fns = self.algorithm_fns
         expert_rows = self._samples_of(examples)
         expert_weight = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
-        batch = build_training_batch(groups, algorithm, fns, self.length_limit, self.train_group.compute_logprobs)
+        compute_logprobs = self.train_group.compute_logprobs
+        has_dropout = self.spec.model.has_dropout
+        batch = build_training_batch(
+            groups, algorithm, fns, self.length_limit, compute_logprobs, has_dropout=has_dropout
+        )
 
         policy_updates = []
         critic_updates = []
-        for indices, expert_slice in self._mini_batches(len(batch.policy), finished_steps):
+        for indices, expert_slice in self._mini_batches(batch, finished_steps):
             if batch.critic and indices:
                 critic_updates.append(self._update_critic([batch.critic[index] for index in indices]))
             samples = self._weighted([batch.policy[index] for index in indices], fns.aggregation, 1 - expert_weight)
@@ -155,16 +165,17 @@ class Learner:
         has_other_terms = algorithm.entropy_bonus or has_kl_loss or "loss" in algorithm.functions
         return bool(has_other_terms or any(sample.advantages or ()))
 
-    def _mini_batches(self, num_episodes: int, finished_steps: int) -> Iterator[tuple[list[int], slice]]:
+    def _mini_batches(self, batch: TrainingBatch, finished_steps: int) -> Iterator[tuple[list[int], slice]]:
         """Yields, for each update, the indices of its episodes and its slice of the expert's rows."""
         updates = self.spec.algorithm.updates
-        num_mini_batches = max(1, min(updates.mini_batches, num_episodes))
         for epoch in range(updates.passes):
             generator = random.Random(derive_seed(self.spec.training.seed, "updates", finished_steps, epoch))
-            order = generator.sample(range(num_episodes), num_episodes)
-            for index in range(num_mini_batches):
-                every_nth = slice(index, None, num_mini_batches)
-                yield sorted(order[every_nth]), every_nth
+            if updates.mini_batch_size:
+                by_mini_batch = mini_batches.of_whole_groups(batch.group_indices, updates.mini_batch_size, generator)
+            else:
+                by_mini_batch = mini_batches.of_episodes(len(batch.policy), updates.mini_batches, generator)
+            for index, episode_indices in enumerate(by_mini_batch):
+                yield episode_indices, slice(index, None, len(by_mini_batch))
 
     def _samples_of(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
         rows = []

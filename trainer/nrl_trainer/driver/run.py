@@ -14,6 +14,7 @@ from nrl_trainer.checkpointing.checkpointer import Checkpointer
 from nrl_trainer.checkpointing.train_state import ReferenceSource, TrainState
 from nrl_trainer.driver import throughput
 from nrl_trainer.driver.batches import Batch, PromptQueue
+from nrl_trainer.driver.gpu_metrics import GpuMetrics
 from nrl_trainer.driver.learner import Learner, StepResult
 from nrl_trainer.driver.pass_supervisor import PassSupervisor, seconds_to_finish
 from nrl_trainer.driver.schedule import StepSchedule
@@ -69,6 +70,8 @@ class Run:
         self._workers_match_state = True
         self._mfu_meter = throughput.MfuMeter.of(learner.train_group) if learner and self.spec.learns else None
         self._micro_batch_seconds = 0.0  # In the last step's slowest pass.
+        self._gpu_metrics = GpuMetrics(self.spec, learner.train_group.workers if learner else [], rollouts)
+        reporter.set_total_steps(self.total_steps)
 
     @property
     def state(self) -> TrainState:
@@ -80,6 +83,10 @@ class Run:
         return self._state.step
 
     @property
+    def total_steps(self) -> int:
+        return self.schedule.total_steps(self._state)
+
+    @property
     def can_save(self) -> bool:
         """Whether the train workers are idle and hold `state`. After a failure, some may be stuck in a collective."""
         return self._workers_match_state and not (self.rollouts and self.rollouts.is_syncing)
@@ -89,7 +96,7 @@ class Run:
         prompts = self.inputs.data.prompts
         is_warming_up = step < self.schedule.warm_up_steps  # The cursor then counts other rows.
         epoch = self._state.cursor / len(prompts) if prompts and not is_warming_up else 0.0
-        return TrlTrainerState(global_step=step, max_steps=self.inputs.total_steps, epoch=epoch)
+        return TrlTrainerState(global_step=step, max_steps=self.total_steps, epoch=epoch)
 
     def time_next_step(self) -> Stopwatch:
         return Stopwatch(self.watchdog.advance, f"step {self.step + 1}")
@@ -119,8 +126,9 @@ class Run:
             if self.rollouts:
                 self.rollouts.offload_engines()
             self._workers_match_state = False
+            learner = replace(self.learner, total_steps=self.total_steps).observed_by(supervisor)
             try:
-                result = self.learner.observed_by(supervisor).train(batch.groups, batch.examples, self._state)
+                result = learner.train(batch.groups, batch.examples, self._state)
             except PassAborted:
                 log.info("Gave up step %d, whose learning would not have ended in time", self.step + 1)
                 self._workers_match_state = not supervisor.has_updated
@@ -161,7 +169,9 @@ class Run:
         metrics = batch.metrics | result.metrics | timings | {"rows": batch.next_cursor, "tokens": batch.tokens}
         num_gpus = throughput.gpu_count(self.spec, len(self.rollouts.engines) if self.rollouts else 0)
         metrics["tokensPerSecondPerGpu"] = metrics["tokens"] / metrics["stepSeconds"] / num_gpus
+        metrics |= self._gpu_metrics.take()
         self.metrics_writer.add(self.step, metrics, definitions.sample_records(batch.groups, self.spec))
+        self.reporter.set_total_steps(self.total_steps)
         self.reporter.step(self.metrics_writer.rows, state.trained_seconds)
         self._workers_match_state = True
 

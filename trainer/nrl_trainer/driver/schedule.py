@@ -1,8 +1,11 @@
 """What is due at which step."""
 
+import math
 from collections.abc import Mapping
 
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.driver.pass_supervisor import seconds_to_finish
+from nrl_trainer.preflight import settings
 from nrl_trainer.preflight.run_inputs import RunInputs
 
 
@@ -13,15 +16,31 @@ class StepSchedule:
         self._spec = inputs.spec
         self._inputs = inputs
         self.warm_up_steps = inputs.spec.warm_up.steps if inputs.spec.warm_up else 0
+        self._rows_to_draw = None  # Only if the steps draw different numbers of rows, until the epochs are over.
+        if inputs.total_steps and inputs.spec.training.epochs and inputs.spec.algorithm.sampling != "all":
+            self._rows_to_draw = settings.rows_of_all_epochs(inputs.spec, inputs.data, inputs.buffer)
+
+    def total_steps(self, state: TrainState) -> int:
+        """Returns the run's last step. If the epochs decide it, that is an estimate until they are over."""
+        steps_taken = state.step - self.warm_up_steps
+        if self._rows_to_draw is None or steps_taken <= 0:
+            return self._inputs.total_steps
+        rows_left = max(0, self._rows_to_draw - state.cursor)
+        return state.step + math.ceil(rows_left * steps_taken / state.cursor)
 
     def is_supervised(self, step: int) -> bool:
         """Whether the step learns from demonstrations or preference pairs, and not from rollouts."""
         data = self._inputs.data
         return bool(data.warm_up and step <= self.warm_up_steps) or bool(data.examples)
 
-    def evaluates(self, step: int) -> bool:
-        """Whether the weights after `step` are evaluated. Those at the end of the warm-up and of the run always are."""
-        return step % self._spec.evaluation.every_steps == 0 or step in (self.warm_up_steps, self._inputs.total_steps)
+    def evaluates(self, state: TrainState) -> bool:
+        """Whether the weights of `state` are evaluated. Those at the end of the warm-up always are."""
+        evaluation = self._spec.evaluation
+        if state.step == 0:
+            return evaluation.at_start is not False
+        if state.step == self.total_steps(state) and evaluation.at_end is not False:
+            return True
+        return state.step % evaluation.every_steps == 0 or state.step == self.warm_up_steps
 
     def next_step_needs_checkpoint(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Whether `step`, which had these metrics, must be saved so that a stop can abort the step after it.

@@ -7,7 +7,7 @@ from nrl_trainer.engines import lora_support, route_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models import routers, vision
 from nrl_trainer.models.dimensions import num_experts
-from nrl_trainer.models.pretrained import Pretrained, build_meta_model
+from nrl_trainer.models.pretrained import Pretrained, build_meta_model, context_length
 from nrl_trainer.preflight import memory_plan
 from nrl_trainer.preflight.memory_plan import DevicePlan
 from nrl_trainer.preflight.model_shape import ModelShape
@@ -51,15 +51,16 @@ def engine_config(
         gpu=bool((rollout_pods or spec.cluster.trainer).gpus),
         sleeps=plan.offloads,
         rollout=spec.rollout,
-        max_length=model.max_length,
+        max_length=_engine_length(spec, model),
         stop_tokens=model.stop_tokens,
-        requests_per_step=spec.training.batch_size * spec.algorithm.group_size,
+        requests_per_step=spec.round_size * spec.algorithm.group_size,
         # Only where engines come and go, and the numbers can be exact at all.
         group_by_group=bool(rollout_pods and not rollout_pods.gpus and not spec.rollout.max_staleness),
         gpu_share=plan.engine_share,
         lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
         load_options=model.load_options,
         reports_routes=replays_routes(spec, model),
+        tokenizer_files=model.tokenizer_files() if spec.model.tokenizer else None,
     )
 
 
@@ -77,6 +78,13 @@ def has_experts(model: Pretrained) -> bool:
 
 def replays_routes(spec: TrainingSpec, model: Pretrained) -> bool:
     return not route_support.why_not_replayed(spec, model_type(model)) and has_experts(model)
+
+
+def _engine_length(spec: TrainingSpec, model: Pretrained) -> int:
+    """The most tokens that an engine holds for a request. An evaluation set may need more than training does."""
+    if spec.max_engine_tokens == spec.max_episode_tokens:
+        return model.max_length
+    return min(spec.max_engine_tokens, context_length(model.read_config()) or spec.max_engine_tokens)
 
 
 def _frozen_prefixes(spec: TrainingSpec, model: Pretrained) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, Protocol
 
 from nrl_api.spec.rollout import Rollout
@@ -9,7 +11,7 @@ from nrl_api.spec.training import Lora
 from nrl_trainer.devices import Precision
 from nrl_trainer.models import model_config
 from nrl_trainer.models.model_config import LoadOptions
-from nrl_trainer.samples import Completion, Images, Request
+from nrl_trainer.samples import Completion, Images, Request, SamplingFilter
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
@@ -25,6 +27,8 @@ class SamplingSettings:
     temperature: float
     max_tokens: int
     stop: tuple[str, ...]
+    sampling_filter: SamplingFilter | None  # None if it samples from all tokens, or takes the likeliest.
+    counts_kept: bool  # Whether the completion is learned from, and so should say how many tokens that filter kept.
 
 
 @dataclass(frozen=True)
@@ -46,18 +50,34 @@ class EngineConfig:
     lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
     reports_routes: bool = False  # Its completions say which experts it chose.
     load_options: LoadOptions = field(default_factory=LoadOptions)
+    # Those of `spec.model.tokenizer`, by name. They come with the config, so that no pod has to download them.
+    tokenizer_files: dict[str, bytes] | None = field(default=None, repr=False)
 
     def read_hf_config(self) -> Any:
         return model_config.read(self.model_path, self.load_options)
 
+    def write_tokenizer(self) -> TemporaryDirectory[str] | None:
+        """Returns a folder with `tokenizer_files`, which lasts as long as it is kept. None if there are none."""
+        if not self.tokenizer_files:
+            return None
+        folder = TemporaryDirectory(prefix="nrl-tokenizer-")
+        for name, content in self.tokenizer_files.items():
+            Path(folder.name, name).write_bytes(content)
+        return folder
+
     def sampling_settings(self, request: Request) -> SamplingSettings:
         room = self.max_length - len(request.prompt)
+        temperature = self.rollout.temperature if request.temperature is None else request.temperature
+        sampling_filter = request.eval_filter or SamplingFilter(self.rollout.top_p or 1.0, self.rollout.top_k or 0)
+        is_filtered = bool(temperature) and not sampling_filter.keeps_all
         return SamplingSettings(
             prompt=request.prompt,
             images=request.images,
-            temperature=self.rollout.temperature if request.temperature is None else request.temperature,
+            temperature=temperature,
             max_tokens=min(request.max_tokens or self.rollout.max_new_tokens, room),
             stop=(*(self.rollout.stop or ()), *request.stop),
+            sampling_filter=sampling_filter if is_filtered else None,
+            counts_kept=is_filtered and not request.eval_filter,
         )
 
 
@@ -70,8 +90,8 @@ class Engine(Protocol):
     def step(self) -> dict[str, Completion]:
         """Works for about a token's time, and returns the completions that have finished.
 
-        A completion has its stop token, log-probs at the sampling temperature, and the oldest weight version that
-        generated any of it.
+        A completion has its stop token, log-probs under the distribution that it was sampled from, and the oldest
+        weight version that generated any of it.
         """
 
     def connect(self, rendezvous: Rendezvous, first_member: int) -> None:

@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.hub import weight_files
-from nrl_trainer.models import architecture, lora, model_config, routers, vision
+from nrl_trainer.models import architecture, lora, model_config, routers, top_tokens, vision
 from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Request, Routes
@@ -111,6 +111,7 @@ class TransformersEngine:
         generators = {request_id: torch.Generator(self._device).manual_seed(seed) for request_id, seed in seeds.items()}
         tokens: dict[str, list[int]] = {request_id: [] for request_id in seeds}
         logprobs: dict[str, list[float]] = {request_id: [] for request_id in seeds}
+        kept_counts: dict[str, list[int]] = {request_id: [] for request_id in seeds}
 
         prompt = torch.tensor([settings.prompt], device=self._device)
         # For each unfinished request, its row of `logits` and of the cache. At first they share the prompt's.
@@ -132,6 +133,10 @@ class TransformersEngine:
                 for request_id, row in rows.items():
                     routes[request_id].append(new_routes[row])
             distributions = (logits[list(rows.values()), -1].float() / (temperature or 1)).log_softmax(dim=-1)
+            if settings.sampling_filter:
+                distributions, counts = top_tokens.filtered(distributions, settings.sampling_filter)
+                for request_id, count in zip(rows, counts.tolist(), strict=True):
+                    kept_counts[request_id].append(count)
             for request_id, distribution in zip(rows, distributions, strict=True):
                 if temperature:
                     token = int(torch.multinomial(distribution.exp(), 1, generator=generators[request_id]))
@@ -167,6 +172,8 @@ class TransformersEngine:
                 weight_version=version,
                 temperature=temperature or 1,
                 routes=Routes.of(torch.cat(routes[request_id]).cpu().numpy()) if routes[request_id] else None,
+                sampling_filter=settings.sampling_filter,
+                kept_counts=kept_counts[request_id] if settings.counts_kept else None,
             )
             for request_id in seeds
         }
@@ -203,7 +210,10 @@ class TransformersEngine:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return model_config.read_tokenizer(self._config.model_path, self._config.load_options)
+        folder = self._config.write_tokenizer()
+        return model_config.read_tokenizer(
+            folder.name if folder else self._config.model_path, self._config.load_options
+        )
 
     def _read_pretrained(self) -> Any:
         path = self._config.model_path

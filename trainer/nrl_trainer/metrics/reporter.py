@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from nrl_api.protocol.channel import Channel
@@ -61,6 +62,11 @@ class Reporter:
         except OSError as error:
             log.warning("Cannot copy the metrics into one object, so they stay in segments: %s", error)
         self._monitors.close(outcome)
+
+    def set_total_steps(self, steps: int) -> None:
+        """Takes a new estimate of the last step, for a run whose epochs decide its length."""
+        self._total_steps = steps
+        self._health = replace(self._health, total_steps=steps)
 
     def set_message(self, message: str) -> None:
         """Says what the attempt is doing, in the log and in the run's status."""

@@ -63,6 +63,7 @@ def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str |
         revision=revision,
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        lora_dropout=lora.dropout or 0.0,
         target_modules=names,
         fan_in_fan_out=not isinstance(layers[names[0]], nn.Linear),
     )

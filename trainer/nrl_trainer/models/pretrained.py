@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ _FINGERPRINTED_FILES = (
     "chat_template.*",
     "model*.safetensors",
 )
+_TOKENIZER_FIELD = "spec.model.tokenizer"
 _GENERATION_CONFIG = "generation_config.json"
 _CHECKED_ON_ANY_BACKEND = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _END_BYTES = 2**22
@@ -85,7 +87,15 @@ class Pretrained:
             for batch in batched(sorted(paths), _FILES_AT_ONCE):
                 for content in pool.map(lambda path: _fingerprinted_bytes(path, remote.get(path.name)), batch):
                     digest.update(content)
+        if self.source.tokenizer:
+            digest.update(f"{self.vocabulary_digest} {self.tokenizer.chat_template}".encode())
         return digest.hexdigest()
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Returns the files from which another process can read the tokenizer, by their names."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
         """Writes the configs, the tokenizer and any code of an export."""
@@ -160,8 +170,10 @@ def read_config(model: Model, path: str) -> Any:
     return config
 
 
-def read_tokenizer(model: Model, path: str) -> Any:
-    """Reads the tokenizer in `path`, which for a vision-language model is its processor's."""
+def read_tokenizer(model: Model, path: str, client: HubClient | None = None) -> Any:
+    """Reads `model.tokenizer`, or else the one in `path`, which for a vision-language model is its processor's."""
+    if model.tokenizer:
+        return _read_other_tokenizer(model.tokenizer, path, client)
     with _reading(model, "processor"):
         processor = vision.processor_of(path)
     with _reading(model, "tokenizer"):
@@ -173,6 +185,32 @@ def read_tokenizer(model: Model, path: str) -> Any:
     if not text_tokens:
         raise UserError(f"spec.model.name: {model.name} has no tokenizer; save one beside its config.json")
     return tokenizer
+
+
+def _read_other_tokenizer(name: str, model_path: str, client: HubClient | None) -> Any:
+    source = Model(name=name)
+    try:
+        path = fetch(source, client, weights=False)
+        tokenizer = read_tokenizer(source, path)
+    except RemoteCodeNeededError:
+        raise UserError(f"{_TOKENIZER_FIELD}: {name} needs its own code, which only the model's own may") from None
+    except UserError as error:
+        problems = (problem.replace("spec.model.name", _TOKENIZER_FIELD) for problem in error.problems)
+        raise UserError(*problems) from error.__cause__
+    if vision.processor_of(path) or vision.processor_of(model_path):
+        raise UserError(f"{_TOKENIZER_FIELD}: a vision-language model's tokenizer belongs to its processor; remove it")
+    return tokenizer
+
+
+def require_embeddings(tokenizer: Any, config: Any) -> None:
+    """Raises `UserError` if `spec.model.tokenizer` has a token for which the model has no embedding."""
+    needed = max(tokenizer.get_vocab().values()) + 1
+    vocab_size = config.get_text_config().vocab_size
+    if needed > vocab_size:
+        raise UserError(
+            f"{_TOKENIZER_FIELD}: it has {needed} tokens, and the model has embeddings for {vocab_size}; name a "
+            "tokenizer of the model's family"
+        )
 
 
 def context_length(config: Any) -> int | None:

@@ -50,7 +50,8 @@ class WandbMonitor:
         try:
             self._run = wandb.init(
                 id=run_info.id,
-                name=run_info.name,
+                name=settings.get("name", run_info.name),
+                tags=settings.get("tags"),
                 project=run_info.project or DEFAULT_PROJECT,
                 entity=settings.get("entity"),
                 config=run_info.spec,

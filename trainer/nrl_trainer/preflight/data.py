@@ -110,7 +110,7 @@ class DataChecks:
         """Returns what turns the rows of a set that has been read into tokens."""
         roles = self._roles[field]
         prefix = self._spec.data.reply_prefix if roles.use == "prompts" else None
-        limits = TokenLimits.of(self._spec, roles.use, context_length)
+        limits = TokenLimits.of(self._spec, field, roles.use, context_length)
         image_refusal = _NO_IMAGES_ON_MEGATRON if self._spec.training.backend == "megatron" else None
         return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "", image_refusal)
 
@@ -144,7 +144,8 @@ class DataChecks:
         source = self._spec.data.sets[field]
         row_tokenizer = self.row_tokenizer(field, chat, context_length)
         max_rows = source.max_rows if isinstance(source, EvalSet) else None
-        seed = None if isinstance(source, EvalSet) else self._spec.training.seed
+        keeps_order = isinstance(source, EvalSet) or self._spec.data.shuffle is False
+        seed = None if keeps_order else self._spec.training.seed
         validation = validate(row_tokenizer, max_rows, self._cache)
         log.info("data.%s: %s", field, validation)
         for warning in validation.warning_lines(row_tokenizer):

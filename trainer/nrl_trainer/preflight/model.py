@@ -72,12 +72,14 @@ class ModelChecks:
         self._config = config
         if not Path(path, "config.json").is_file():
             return  # It is no model at all.
-        tokenizer = check(lambda: pretrained.read_tokenizer(spec.model, path))
+        tokenizer = check(lambda: pretrained.read_tokenizer(spec.model, path, self._hub))
         if tokenizer is not None:
             self.tokenizer = check(lambda: custom_template.with_custom_template(tokenizer, spec.model, code_snapshot))
             self.declared_stop_tokens = check(lambda: pretrained.declared_stop_tokens(path, config, tokenizer)) or []
         if config is None:
             return
+        if spec.model.tokenizer and tokenizer is not None:
+            check(lambda: pretrained.require_embeddings(tokenizer, config))
         problems = parallelism.model_problems(spec, config, with_engines=self._is_policy)
         if problems:
             self._findings.add(UserError(*problems))

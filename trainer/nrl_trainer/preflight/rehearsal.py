@@ -53,7 +53,10 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         )
     small_spec = _shrunk_spec(spec, folder)
     _save_miniature(config.get_text_config(), small_spec, folder)
-    model_config.read_tokenizer(source, model_config.LoadOptions.of(spec.model)).save_pretrained(folder)
+    if spec.model.tokenizer:
+        pretrained.read_tokenizer(spec.model, source).save_pretrained(folder)
+    else:
+        model_config.read_tokenizer(source, model_config.LoadOptions.of(spec.model)).save_pretrained(folder)
     for file in Path(source).glob("generation_config.json"):
         shutil.copyfile(file, folder / file.name)
     return small_spec
@@ -111,7 +114,7 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
             f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
         )
     log.info("Rehearsing on %d CPU ranks, with %s", ranks, _in_words(parallelism))
-    document["model"] |= {"name": str(folder), "revision": None, "dtype": "float32"}
+    document["model"] |= {"name": str(folder), "revision": None, "tokenizer": None, "dtype": "float32"}
     document["model"]["configOverrides"] = None  # The miniature's own config has them.
     document["cluster"] = {"trainer": {"replicas": ranks}}
     if disaggregated:
@@ -121,7 +124,7 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     document["training"] |= {"steps": steps, "epochs": None, "batchSize": max(2, ranks), "learningRate": 1e-3}
     document["training"]["parallelism"] = parallelism.document()
     for eval_set in document["data"].get("eval", ()):
-        eval_set["maxRows"] = 2
+        eval_set |= {"maxRows": 2, "maxNewTokens": None}
     if spec.warm_up:
         document["warmUp"] = {"steps": 1}
     if spec.has_engines:
@@ -157,8 +160,8 @@ def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
             "templateArgs": None,
         }
     algorithm = document["algorithm"]
-    algorithm["groupSize"] = 4
-    algorithm["updates"]["miniBatches"] = min(2, spec.algorithm.updates.mini_batches)
+    algorithm |= {"groupSize": 4, "roundSize": None, "filterMetric": None}
+    algorithm["updates"] |= {"miniBatches": min(2, spec.algorithm.updates.mini_batches), "miniBatchSize": None}
     if spec.algorithm.has_critic:
         algorithm["critic"] |= {"model": None, "revision": None, "warmUpSteps": 0}
     if document["rollout"].pop("quantization", None):

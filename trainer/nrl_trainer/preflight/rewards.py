@@ -20,7 +20,7 @@ from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 from nrl_trainer.rewards.built_in import ANSWER_REWARDS
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
-from nrl_trainer.rewards.pass_criterion import PassCriterion
+from nrl_trainer.rewards.pass_criterion import PassCriterion, require_known_label
 from nrl_trainer.rewards.protocol import RewardFn
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import Scorer
@@ -45,6 +45,8 @@ class RewardChecks:
         self._loaded = {list_field: self._load_list(list_field) for list_field in spec.reward_lists}
         for eval_set in spec.data.eval or ():
             findings.check("spec.data.eval", partial(PassCriterion.of, eval_set, spec))
+        if label := spec.algorithm.filter_metric:
+            self._check_training_label(label, "spec.algorithm.filterMetric")
         all_loaded = len(self._reward_fns) == sum(map(len, spec.reward_lists.values()))
         if all_loaded:
             self._check_auxiliary_models_are_used()
@@ -105,6 +107,15 @@ class RewardChecks:
     @property
     def _reward_fns(self) -> list[RewardFn]:
         return [reward_fn for loaded in self._loaded.values() for reward_fn in loaded.values()]
+
+    def _check_training_label(self, label: str, label_field: str) -> None:
+        """Checks that every list of rewards that scores training rows can give the label."""
+        spec = self._spec
+        fields = [field for field in spec.data.sets if field.startswith(("train", "mixture"))]
+        for list_field in dict.fromkeys(reward_list_field(spec, field) for field in fields):
+            problem = f"{label_field}: {label} is none of spec.{list_field}"
+            rewards = spec.reward_lists.get(list_field, [])
+            self._findings.check(label_field, partial(require_known_label, label, rewards, spec, problem))
 
     def _load_list(self, list_field: str) -> dict[int, RewardFn]:
         loaded = {}

@@ -32,16 +32,25 @@ def check(spec: TrainingSpec, image: ImageChecks, findings: Findings) -> None:
 
 
 def total_steps(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:
-    """Returns the run's steps, with the warm-up's, or None if they depend on data that could not be read."""
+    """Returns the run's steps, with the warm-up's, or None if they depend on data that could not be read.
+
+    With epochs and a sampling that leaves groups out, that is the most that it can take.
+    """
     training = spec.training
     if spec.mode == "evaluate":
         return 0
     if not training.epochs:
         return _warm_up_steps(spec) + training.steps
-    num_rows = _rows_per_epoch(spec, data, buffer)
+    num_rows = rows_of_all_epochs(spec, data, buffer)
     if not num_rows:
         return None
-    return _warm_up_steps(spec) + math.ceil(round(training.epochs * num_rows / training.batch_size, 9))
+    return _warm_up_steps(spec) + math.ceil(num_rows / spec.round_size)
+
+
+def rows_of_all_epochs(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:
+    """Returns the rows that `training.epochs` stands for, or None if the data could not be read."""
+    num_rows = _rows_per_epoch(spec, data, buffer)
+    return math.ceil(round(spec.training.epochs * num_rows, 9)) if num_rows and spec.training.epochs else None
 
 
 def require_policy_steps(spec: TrainingSpec, steps: int | None) -> None:

@@ -27,7 +27,8 @@ class PassCriterion:
     def of(cls, eval_set: EvalSet, spec: TrainingSpec) -> "PassCriterion":
         rewards = eval_set.rewards or spec.rewards or []
         if eval_set.pass_label:
-            _require_known_label(eval_set, rewards, spec)
+            subject = f"spec.data.eval: the passLabel of {eval_set.name}"
+            require_known_label(eval_set.pass_label, rewards, spec, f"{subject} is none of its rewards")
             labels = [eval_set.pass_label]
         else:
             labels = _default_labels(rewards, spec)
@@ -57,11 +58,9 @@ def _is_shaping(reward: Reward) -> bool:
     return reward.name in _SHAPING_REWARDS or reward.weight < 0 or bool(_SHAPING_NAME.search(name))
 
 
-def _require_known_label(eval_set: EvalSet, rewards: list[Reward], spec: TrainingSpec) -> None:
-    """Refuses a `passLabel` that cannot occur. The keys that a function or a workflow returns are not known yet."""
-    label = eval_set.pass_label or ""
+def require_known_label(label: str, rewards: list[Reward], spec: TrainingSpec, problem: str) -> None:
+    """Refuses a label that cannot occur. The keys that a function or a workflow returns are not known yet."""
     reward_labels = [reward.curve for reward in rewards]
     function_prefixes = tuple(f"{reward.curve}." for reward in rewards if reward.name not in BUILT_IN)
     if not (label in reward_labels or label.startswith(function_prefixes) or spec.workflow):
-        problem = f"spec.data.eval: the passLabel of {eval_set.name} is none of its rewards"
         raise UserError(f"{problem}; {suggestion(label, reward_labels)}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from nrl_trainer.experience import Group, Prompt
-from nrl_trainer.samples import derive_seed
+from nrl_trainer.samples import SamplingFilter, derive_seed
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,8 @@ class RolloutRequest:
     temperature: float | None = None  # None is `rollout.temperature`.
     max_staleness: int = 0  # By how many steps the engines' weights may lag behind the trainer's.
     min_group_size: int = 1  # A group with fewer scored episodes is left out.
+    eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
+    max_new_tokens: int | None = None  # None is `rollout.maxNewTokens`.
 
     @property
     def rotation(self) -> int:

@@ -1,6 +1,7 @@
 """The sampler of a run without a workflow, in which an episode is one completion of its prompt."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nrl_trainer.data.chat.completion_text import CompletionDecoder
@@ -26,9 +27,16 @@ class SingleTurnSampler:
         groups = []
         for row, prompt in enumerate(request.prompts):
             seeds = [derive_seed(*request.seed, row, number) for number in range(request.group_size)]
-            groups.append(
-                [Request(prompt.tokens, seed, row, request.temperature, images=prompt.images) for seed in seeds]
+            unseeded = Request(
+                prompt.tokens,
+                seed=0,
+                group=row,
+                temperature=request.temperature,
+                max_tokens=request.max_new_tokens,
+                images=prompt.images,
+                eval_filter=request.eval_filter,
             )
+            groups.append([replace(unseeded, seed=seed) for seed in seeds])
         self._submissions[request] = self._router.submit(groups, request.rotation)
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:

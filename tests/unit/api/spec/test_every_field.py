@@ -26,26 +26,27 @@ USED_BY = {
     "fsGroup suspend ttlSecondsAfterFinished keepClusterSeconds checkpoints.gracePeriodSeconds",
     "program": "entrypoint framework",
     "loop": "mode debug monitors model.name model.revision model.dtype model.chatTemplate algorithm.name "
-    "model.configOverrides model.trustRemoteCode "
+    "model.configOverrides model.trustRemoteCode model.tokenizer "
     "training.seed resumeFrom.path data.maxTokens data.maxPromptTokens data.eval buffer.kind",
     "rows": "data.systemPrompt data.templateArgs data.overlong",
-    "train-rows": "data.train data.mixture",
+    "train-rows": "data.train data.mixture data.shuffle",
     "train-rows engines": "data.mixture[].rewards algorithm.groupSize",
     "engines": "rewards auxiliaryModels workflow data.replyPrefix rollout",
     "rl": "data.eval[].rewards data.eval[].samples data.eval[].temperature data.eval[].passAt data.eval[].passReward "
-    "data.eval[].passLabel",
+    "data.eval[].passLabel data.eval[].topP data.eval[].topK data.eval[].maxNewTokens",
     "engines trainer": "rollout.weightSync",
     "engines train-rows updates": "rollout.maxStaleness",
     "engines updates": "training.routerReplay",
     "trainer": "model.lora training.backend training.maxTokensPerDevice training.sharePrompts training.offload "
     "training.parallelism",
-    "steps": "training.steps training.epochs training.traceSteps",
+    "steps": "training.steps training.epochs training.traceSteps monitors.gpus",
     "batches": "training.batchSize",
-    "steps rl": "algorithm.advantage algorithm.sampling algorithm.maxRounds buffer",
+    "steps rl": "algorithm.advantage algorithm.sampling algorithm.maxRounds algorithm.roundSize "
+    "algorithm.filterMetric buffer",
     "loss": "algorithm.loss algorithm.aggregation",
     "loss pairs": "algorithm.beta algorithm.labelSmoothing",
     "updates": "checkpoints training.learningRate training.schedule training.maxGradNorm training.recomputeActivations "
-    "training.freezeRouter "
+    "training.freezeRouter training.optimizer model.lora.dropout evaluation.atStart evaluation.atEnd "
     "resumeFrom.state warmUp data.warmUp evaluation.everySteps",
     "updates rl": "algorithm.kl algorithm.entropyBonus algorithm.updates algorithm.overlongPenalty "
     "algorithm.importanceSampling algorithm.importanceCap algorithm.importanceFloor algorithm.dppoThreshold "
@@ -93,11 +94,17 @@ COMPANIONS = {
     "algorithm.dppoThreshold": {"algorithm": {"importanceSampling": "dppo"}},
     "algorithm.kl": {"algorithm": {"kl": {"coefficient": 0.5}}},
     "algorithm.maxRounds": {"algorithm": {"sampling": "dynamic"}},
+    "algorithm.roundSize": {"algorithm": {"sampling": "dynamic"}},
+    "algorithm.filterMetric": {"algorithm": {"sampling": "dynamic"}},
     "algorithm.overlongPenalty": {"algorithm": {"overlongPenalty": {"share": 0.5}}},
     "algorithm.critic.revision": {"algorithm": {"critic": {"model": "org/critic"}}},
     "training.parallelism": RANKS,
     "training.parallelism.virtualStages": merge(RANKS, {"training": {"parallelism": {"pipeline": 2}}}),
     "training.schedule.finalShare": {"training": {"schedule": {"decay": "linear"}}},
+    "training.schedule.startShare": {"training": {"schedule": {"warmUpSteps": 2}}},
+    "monitors.gpus": {"cluster": {"trainer": {"gpus": 1}}},
+    "evaluation.atStart": {"data": {"eval": [SET]}},
+    "evaluation.atEnd": {"data": {"eval": [SET]}},
     "rollout.weightSync.everySteps": {"rollout": {"maxStaleness": 2}},
     "rollout.quantization": {"cluster": {"trainer": {"gpus": 1}}},
     "workflow": {"workflow": {"name": "tasks:solve"}},
@@ -117,6 +124,8 @@ REWARD_OF = {"pattern": "regex", "ignoreCase": "exact", "thinkTag": "format", "a
 REWARD_OF |= {"targetTokens": "length", "model": "judge", "prompt": "judge", "maxScore": "judge"}
 VALUES = {
     "data.overlong": "fail",
+    "algorithm.clip.dual": 3,
+    "training.optimizer.betas": [0.5, 0.5],
     "data.eval[].passAt": [1],
     "buffer.url": "postgresql://host/database",
     "rollout.weightSync.method": "checkpoint",

@@ -123,6 +123,13 @@ def test_the_best_stays_unless_it_is_not_wanted(store, keep_best, kept):
     assert saved(store) == kept
 
 
+def test_several_of_the_best_can_stay(store):
+    for step, reward in enumerate([3, 1, 2, 2, 0], start=1):
+        save(store, step, reward=reward)
+    store.prune(Checkpoints(keep=1, best=Best(), bestCount=2))
+    assert saved(store) == [5, 4, 1]
+
+
 def test_a_removal_that_was_cut_short_is_finished_later(store, monkeypatch):
     save(store, 1, 2)
     with monkeypatch.context() as patch:

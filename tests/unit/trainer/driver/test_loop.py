@@ -1,24 +1,28 @@
 """The real loop, learner, rollout manager and checkpointer, with stand-ins for the processes that Ray would start."""
 
 from contextlib import contextmanager
+from itertools import cycle
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import ray
 
+from nrl_api.errors import UserError
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import loop
 from nrl_trainer.actors.train_group import ModelPass, TrainGroup, UpdateResult
 from nrl_trainer.backends.protocol import BackendConfig, PassAborted, SaveResult
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
 from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.driver import worker_configs
 from nrl_trainer.driver.learner import Learner
 from nrl_trainer.driver.run import Run
 from nrl_trainer.driver.watchdog import Interrupted
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.single_turn import SingleTurnSampler
+from nrl_trainer.samples import SamplingFilter
 from tests.support.trainer.checking import checked_inputs
 from tests.support.trainer.workflow_bench import ScriptedRouter
 
@@ -189,6 +193,47 @@ def test_dynamic_sampling_draws_more_rounds_and_moves_the_cursor_past_all_of_the
     assert driver.train() == ["sync 0", "submit", "submit", "submit", "update"]
     assert driver.run.state.cursor == 6
     assert driver.column("keptShare") == [0]
+
+
+def test_with_dynamic_sampling_the_epochs_end_when_their_rows_have_been_drawn(driver, project):
+    algorithm = {"groupSize": 2, "sampling": "dynamic", "maxRounds": 2, "roundSize": 3}
+    training = {"steps": None, "epochs": 1.5, "schedule": {"decay": "linear"}, "learningRate": 0.3}
+    data = {"eval": [{"path": str(project / "sums.jsonl")}]}
+    driver = driver(algorithm=algorithm, training=training, data=data, evaluation={"atStart": False})
+    driver.train()
+    assert driver.run.inputs.total_steps == 5
+    assert driver.column("rows") == [6, 12, 18]
+    assert driver.column("learningRate") == pytest.approx([0.3, 0.2, 0.1])
+    assert driver.column("rewardErrors") == [0, 0, 0]
+    assert [row["step"] for row in driver.run.metrics_writer.evaluations] == [3]
+
+
+def test_the_filter_compares_one_reward_where_the_sum_would_differ(driver):
+    def kept_share(**algorithm):
+        rewards = [{"name": "length"}, {"name": "regex", "pattern": "a"}]
+        changed = driver(algorithm={"groupSize": 2, "sampling": "dynamic"} | algorithm, rewards=rewards)
+        texts = cycle(["a", "ab"])
+        changed.router.script = lambda prompt: next(texts)
+        changed.train()
+        return changed.column("keptShare")[0]
+
+    assert kept_share() == 1
+    assert kept_share(filterMetric="regex") == 0
+    with pytest.raises(UserError, match=r"spec\.algorithm\.filterMetric: regexp is none of .* did you mean regex"):
+        kept_share(filterMetric="regexp")
+
+
+def test_an_evaluation_set_has_its_own_sampling_settings(driver, project):
+    rows = {"path": str(project / "sums.jsonl"), "maxRows": 1}
+    eval_sets = [rows | {"name": "own", "topP": 1, "topK": 0, "maxNewTokens": 20}, rows | {"name": "same"}]
+    driver = driver(data={"eval": eval_sets, "maxPromptTokens": 32}, rollout={"topP": 0.9, "topK": 5})
+    driver.train()
+    engine = worker_configs.engine_config(driver.run.spec, driver.run.inputs.model, "float32")
+    own, same, training = map(engine.sampling_settings, driver.router.requests[:3])
+    assert (own.sampling_filter, own.max_tokens) == (None, 20)
+    assert (same.sampling_filter, same.max_tokens) == (SamplingFilter(0.9, 5), 8)
+    assert (training.sampling_filter, training.max_tokens) == (SamplingFilter(0.9, 5), 8)
+    assert engine.max_length == 32 + 20
 
 
 def test_the_warm_up_needs_no_engine_and_its_end_resets_the_optimizer_and_the_cursor(driver, project):

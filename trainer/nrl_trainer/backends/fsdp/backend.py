@@ -78,6 +78,7 @@ class FsdpBackend:
         trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trainable, lr=training.learning_rate, weight_decay=0.0, fused=True)
         self.optimizers: list[Optimizer] = [self._optimizer]
+        optimizer_state.configure(self.optimizers, training)
 
     def _apply_fsdp(self) -> None:
         dtype = DTYPES[self._config.precision]

@@ -39,6 +39,10 @@ class LoraAdapters:
             start = first_row(lora_a)
             local_rows.copy_(drawn[start : start + len(local_rows)])
 
+    def set_dropout(self, enabled: bool) -> None:
+        for layer in self._layers_by_weight.values():
+            layer.lora_dropout.train(enabled)
+
     def frozen_shards(self) -> list[Shard]:
         """The shards of the base model."""
         return [shard for _, _, shard in self._frozen_shards_with_sources()]

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from nrl_api.errors import UserError
 from nrl_api.spec.parallelism import Parallelism
-from nrl_trainer.backends import optimizer_state
+from nrl_trainer.backends import optimizer_state, whole_logits
 from nrl_trainer.backends.fused_logprobs import logprobs_and_entropies
 from nrl_trainer.backends.megatron import layer_specs, layers, lora, mapping, model, routing, transformer_config
 from nrl_trainer.backends.megatron.frozen_weights import IdleTower, frozen_shards
@@ -85,6 +85,7 @@ class MegatronBackend:
                 optimizer for optimizer in self._optimizer.chained_optimizers if not optimizer.is_stub_optimizer
             ]
             self.optimizers: list[Optimizer] = [distributed.optimizer for distributed in self._distributed_optimizers]
+            optimizer_state.configure(self.optimizers, config.training)
             base_shards = self.adapters.frozen_shards() if self.adapters else self.shards()
             load_shards(files, shards_to_load(base_shards, files))
         if self.adapters:
@@ -225,6 +226,8 @@ class MegatronBackend:
         targets = local.loss_targets(self._device)
         if self._config.is_critic:
             head = partial(self._value_head, targets)
+        elif whole_logits.are_needed(micro_batch):
+            head = partial(self._whole_logits_head, micro_batch, targets, entropy_grad)
         else:
             head = partial(self._logprob_head, targets, entropy_grad)
         inputs = upload(local.inputs[None], self._device)
@@ -265,6 +268,28 @@ class MegatronBackend:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)[:, 0].index_select(0, targets.rows)
         local_targets = targets.tokens - first_token
         return logprobs_and_entropies(hidden, weight, local_targets, 1 / targets.temperatures, entropy_grad, tp_group)
+
+    def _whole_logits_head(
+        self,
+        micro_batch: Sequence[Sample],
+        targets: LossTargets,
+        entropy_grad: bool,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        **_: object,
+    ) -> Tensor:
+        """Returns the outputs of `whole_logits`, for which the tensor-parallel ranks gather each slice's logits."""
+        layer_weight = _gathered_weight(output_layer)
+        weight = layer_weight if output_weight is None else output_weight
+        vocab_size = self._description.config.vocab_size
+
+        def head(rows: Tensor) -> Tensor:
+            logits: Tensor = tensor_parallel.gather_from_tensor_model_parallel_region(rows @ weight.T)
+            return logits[:, :vocab_size]
+
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)[:, 0].index_select(0, targets.rows)
+        return whole_logits.outputs(head, hidden, micro_batch, targets, vocab_size, entropy_grad)
 
 
 def _scheduled_count(num_micro_batches: int, layout: Parallelism) -> int:

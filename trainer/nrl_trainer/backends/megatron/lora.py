@@ -39,6 +39,7 @@ class ParallelAdapter(nn.Module):
         self.layer_name = layer_name
         self.blocks = blocks
         self.scale = lora.alpha / lora.rank
+        self.dropout = nn.Dropout(lora.dropout or 0.0).eval()
         self._splits_a = split is TensorSplit.COLUMNS
         self._splits_b = split in (TensorSplit.ROWS, TensorSplit.HEADS)
         rows = [row for block in blocks for row in block.rows]
@@ -48,7 +49,7 @@ class ParallelAdapter(nn.Module):
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         """Returns the frozen layer's `outputs` with the adapter's added."""
-        low_rank = nn.functional.linear(inputs, self.lora_a)
+        low_rank = nn.functional.linear(self.dropout(inputs), self.lora_a)
         if self._splits_a:
             low_rank = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
         elif self._splits_b:
@@ -142,6 +143,10 @@ class MegatronAdapters:
         for shard in shards:
             if shard.name in layer_names:
                 shard.tensor.copy_(initial_lora_a(layer_names[shard.name], shard.global_shape, seed)[shard.slices])
+
+    def set_dropout(self, enabled: bool) -> None:
+        for adapter in self._weight_by_adapter:
+            adapter.dropout.train(enabled)
 
     def frozen_shards(self) -> list[Shard]:
         """The shards of the base model."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import os
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from nrl_trainer.engines.vllm import images, model_folder
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
-from nrl_trainer.samples import Completion, Request, Routes
+from nrl_trainer.samples import Completion, Request, Routes, SamplingFilter
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
@@ -27,13 +28,15 @@ GPU_SHARE_ALONE = 0.85
 GPU_SHARE_COLOCATED = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
 _MAX_CPU_CACHE_BYTES = 2**30
 _CPU_BLOCK_SIZE = 32
+# vLLM does not say how many tokens top-p kept, but a dropped token's log-prob is −∞. So that many are asked for.
+_MAX_COUNTED_TOKENS = 16
 
 
 class _RequestInfo(NamedTuple):
     """What a completion reports, and vLLM does not keep."""
 
     weight_version: int  # The one with which the request began.
-    temperature: float
+    settings: SamplingSettings
 
 
 class VllmEngine:
@@ -64,6 +67,9 @@ class VllmEngine:
         elif architecture.is_multimodal(hf_config):
             options["language_model_only"] = True
         options |= config.rollout.engine_args or {}
+        if tokenizer_folder := config.write_tokenizer():
+            self._tokenizer_folder = tokenizer_folder
+            options["tokenizer"] = tokenizer_folder.name
         if config.lora:
             # This comes before vLLM starts, which may change the model's class in transformers.
             meta_model = build_meta_model(hf_config)
@@ -111,7 +117,7 @@ class VllmEngine:
             else:
                 prompt = tokens_input(request.prompt, cache_salt=cache_salt)
             self._llm.llm_engine.add_request(request_id, prompt, sampling_params, lora_request=self._lora_request)
-            self._in_flight[request_id] = _RequestInfo(self._version, settings.temperature or 1)
+            self._in_flight[request_id] = _RequestInfo(self._version, settings)
 
     def step(self) -> dict[str, Completion]:
         if self._waiting_groups and not self._in_flight:
@@ -151,12 +157,16 @@ class VllmEngine:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
+        sampling_filter = settings.sampling_filter or SamplingFilter()
         return SamplingParams(
             max_tokens=settings.max_tokens,
             temperature=settings.temperature,
+            top_p=sampling_filter.top_p,
+            top_k=sampling_filter.top_k,
             seed=seed,
             stop_token_ids=self._config.stop_tokens,
-            logprobs=0,
+            logprobs=_MAX_COUNTED_TOKENS if settings.counts_kept else 0,
+            flat_logprobs=True,
             stop=list(settings.stop),
             detokenize=bool(settings.stop),
             skip_special_tokens=False,
@@ -170,11 +180,21 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a completion with the reason {output.finish_reason}")
         tokens = list(output.token_ids)
-        logprobs = [by_token[token].logprob for token, by_token in zip(tokens, output.logprobs, strict=True)]
+        # Each position has the sampled token's log-prob, and then those of the likeliest tokens.
+        logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
         truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
         info = self._in_flight.pop(result.request_id)
         routes = self._routes(result) if self._config.reports_routes else None
-        return Completion(tokens, logprobs, truncated, info.weight_version, info.temperature, routes=routes)
+        return Completion(
+            tokens,
+            logprobs,
+            truncated,
+            info.weight_version,
+            info.settings.temperature or 1,
+            routes=routes,
+            sampling_filter=info.settings.sampling_filter,
+            kept_counts=_kept_counts(output.logprobs) if info.settings.counts_kept else None,
+        )
 
     def _routes(self, result: Any) -> Routes:
         (output,) = result.outputs
@@ -193,6 +213,16 @@ def require_known_arguments(rollout: Rollout) -> None:
         advice = suggestion(name.replace("-", "_"), sorted(accepted))
         hint = f"; {advice}" if advice.endswith("?") else ""
         raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{hint}")
+
+
+def _kept_counts(flat_logprobs: Any) -> list[int]:
+    """Returns how many tokens top-p and top-k kept at each position, or 0 where they kept all that were reported."""
+    counts = []
+    for start, end in zip(flat_logprobs.start_indices, flat_logprobs.end_indices, strict=True):
+        likeliest = flat_logprobs.logprobs[start + 1 : end]
+        count = sum(map(math.isfinite, likeliest))
+        counts.append(count if count < len(likeliest) else 0)
+    return counts
 
 
 def _common_options(config: EngineConfig) -> dict[str, object]:

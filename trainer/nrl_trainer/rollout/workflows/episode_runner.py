@@ -96,7 +96,7 @@ class EpisodeRunner:
             self._num_empty_responses += 1
             self._respond(ChatResponse(truncated=True, prompt_tokens=len(turn.tokens)))
             return
-        max_new_tokens = self._context.spec.rollout.max_new_tokens
+        max_new_tokens = self._rollout_request.max_new_tokens or self._context.spec.rollout.max_new_tokens
         self.request = Request(
             turn.tokens,
             derive_seed(*self._seed, turn_number),
@@ -105,6 +105,7 @@ class EpisodeRunner:
             max_tokens=min(chat_request.max_tokens or max_new_tokens, max_new_tokens),
             stop=chat_request.stop,
             images=turn.images,
+            eval_filter=self._rollout_request.eval_filter,
         )
         if turn_number in self._generated:
             earlier_request, completion = self._generated[turn_number]

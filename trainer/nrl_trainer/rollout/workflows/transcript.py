@@ -121,11 +121,15 @@ def _extended(sample: Sample, turn_tokens: list[int], completion: Completion) ->
     """Returns the sample with another turn. The tokens between the model's turns are not learned."""
     earlier = sample.completion
     between = turn_tokens[len(sample) :]
+    kept_counts = None
+    if earlier.kept_counts and completion.kept_counts:
+        kept_counts = earlier.kept_counts + [0] * len(between) + completion.kept_counts
     joined = replace(
         completion,
         tokens=earlier.tokens + between + completion.tokens,
         logprobs=earlier.logprobs + [0.0] * len(between) + completion.logprobs,
         loss_mask=(earlier.loss_mask or []) + [False] * len(between) + [True] * len(completion.tokens),
+        kept_counts=kept_counts,
         truncated=earlier.truncated or completion.truncated,
         routes=earlier.routes and completion.routes and earlier.routes.extended(completion.routes),
         weight_version=min(earlier.weight_version, completion.weight_version),
