@@ -55,18 +55,20 @@ class Best(Strict):
     )
     mode: Literal["max", "min"] | None = Field(
         default=None,
-        description="Says whether more or less is better. Defaults to `min` for a loss, and otherwise to `max`.",
+        description="Says whether more or less is better. Defaults to `min` for a loss and for `teacherKl`, and "
+        "otherwise to `max`.",
     )
 
     @classmethod
     def for_algorithm(cls, name: str) -> Self:
         """Returns the default. DPO goes by its accuracy, since the loss of a warm-up would compete with its own."""
-        return cls(metric={"sft": "loss", "dpo": "accuracy"}.get(name, "reward"))
+        metrics = {"sft": "loss", "dpo": "accuracy", "reward-model": "accuracy", "distill": "teacherKl"}
+        return cls(metric=metrics.get(name, "reward"))
 
     @property
     def sign(self) -> int:
         """The factor that makes the best value of the metric the largest."""
-        is_loss = self.metric.endswith(("loss", "Loss")) and "reward/" not in self.metric
+        is_loss = self.metric.endswith(("loss", "Loss", "teacherKl")) and "reward/" not in self.metric
         default_mode = "min" if is_loss else "max"
         return 1 if (self.mode or default_mode) == "max" else -1
 
@@ -91,10 +93,13 @@ class Checkpoints(Strict):
     keep_best: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=True, description="If true, the best checkpoint is kept too, to go back to after a collapse."
     )
+    best_count: Annotated[int | None, ReadBy.TRAINER, UsedBy.OPTIMIZER] = Field(
+        default=None, ge=1, le=10**6, description="The number of best checkpoints that `keepBest` keeps. Defaults to 1."
+    )
     best: Annotated[Best | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None,
-        description="Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for sft "
-        "and its `accuracy` for dpo.",
+        description="Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for sft, "
+        "its `accuracy` for dpo and reward-model, and its `teacherKl` for distill.",
     )
     background: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=True,

@@ -154,9 +154,10 @@ class CheckpointStore:
     def prune(self, policy: Checkpoints) -> None:
         """Removes old checkpoints. Only complete ones count, so a damaged one never pushes out the last good one."""
         complete = self.complete()
-        best_checkpoint = best(complete, policy.best) if policy.keep_best else None
+        best_count = (policy.best_count or 1) if policy.keep_best else 0
+        best_steps = {stored.step for stored in _best_first(complete, policy.best)[:best_count]}
         for stored in complete[policy.keep :]:
-            if stored is not best_checkpoint and not self._is_held(stored.step):
+            if stored.step not in best_steps and not self._is_held(stored.step):
                 self._discard(stored)
 
     def hold(self, which: str, by: Best) -> int | None:
@@ -219,7 +220,11 @@ class CheckpointStore:
 
 def best(newest_first: list[StoredCheckpoint], by: Best | None) -> StoredCheckpoint | None:
     """Returns the best checkpoint by the criterion, and of equals the newest. None if none has the metric."""
+    return next(iter(_best_first(newest_first, by)), None)
+
+
+def _best_first(newest_first: list[StoredCheckpoint], by: Best | None) -> list[StoredCheckpoint]:
     if not by:
-        return None
+        return []
     measured = (checkpoint for checkpoint in newest_first if by.metric in checkpoint.manifest.metrics)
-    return max(measured, key=lambda checkpoint: by.sign * checkpoint.manifest.metrics[by.metric], default=None)
+    return sorted(measured, key=lambda checkpoint: -by.sign * checkpoint.manifest.metrics[by.metric])

@@ -56,6 +56,7 @@ class CheckpointManifest(Record):
     step: int
     cursor: int = Field(description="Rows taken from the data so far. It starts again after the warm-up.")
     expert_cursor: int = Field(default=0, description="Rows taken from `data.expert` so far.")
+    curriculum: Json | None = Field(default=None, description="What `data.curriculum` knows of the rows so far.")
     updates: int = Field(default=0, description="The number of optimizer updates so far.")
     critic_updates: int | None = Field(
         default=None, description="The number of the critic's updates, if it holds a critic."

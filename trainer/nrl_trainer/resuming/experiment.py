@@ -39,6 +39,8 @@ _FIXED_BY_MODE = {
         "spec.workflow",
         "spec.training.seed",
         "spec.rollout.temperature",
+        "spec.rollout.topP",
+        "spec.rollout.topK",
         "spec.rollout.maxNewTokens",
         "spec.rollout.stop",
         "spec.rollout.quantization",
@@ -118,7 +120,7 @@ def require_steps(total_steps: int, finished_steps: int) -> None:
 def _source_identity(source: Source) -> Json:
     # Stored checkpoints have no key for a prompt template unless the source has one.
     unset = set() if source.prompt_template else {"prompt_template"}
-    return source.model_dump(exclude={"path", "revision", "rewards", *unset})
+    return source.model_dump(exclude={"path", "revision", "rewards", "teacher", *unset})
 
 
 def _without_revisions(spec: Json) -> Json:

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GradientCheckpointingLayer
 
+from nrl_trainer.backends import whole_logits
 from nrl_trainer.backends.attention import AttentionSegments
 from nrl_trainer.backends.fsdp import meta_model
 from nrl_trainer.backends.fsdp.packed_layers import PackedLayers
@@ -77,7 +78,13 @@ class PackedModel(nn.Module):
     ) -> Tensor:
         """Returns a row of outputs for each loss token, in order. Each rank in `cp_group` computes a slice of them."""
         hidden, targets = self.hidden_states(samples, path, cp_group, self.vision_inputs)
-        return gather_over_cp(self.outputs(hidden, targets, path, entropy_grad), targets, cp_group)
+        if whole_logits.are_needed(samples) and not self._is_critic:
+            head = partial(self._scaled_logits, path)
+            hidden = hidden.index_select(0, targets.rows)
+            outputs = whole_logits.outputs(head, hidden, samples, targets, self._text_config.vocab_size, entropy_grad)
+        else:
+            outputs = self.outputs(hidden, targets, path, entropy_grad)
+        return gather_over_cp(outputs, targets, cp_group)
 
     def with_gathered_weights(self, function: Callable[[], Result]) -> Result:
         """Calls the function. The backend registers this with FSDP, which then treats it as a forward pass."""
@@ -205,10 +212,16 @@ class PackedModel(nn.Module):
         return multiplier / (getattr(config, "logits_scaling", None) or 1)
 
     def _unfused_head(self, entropy_grad: bool, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+        return _logprobs(entropy_grad, self._logit_scale(), self._unscaled_logits(hidden), targets, temperatures)
+
+    def _scaled_logits(self, path: ForwardPath, hidden: Tensor) -> Tensor:
+        return hidden if path.own_logits else self._unscaled_logits(hidden) * self._logit_scale()
+
+    def _unscaled_logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm.get_output_embeddings()(hidden).float()
         if soft_cap := getattr(self._text_config, "final_logit_softcapping", None):
             logits = soft_cap * torch.tanh(logits / soft_cap)
-        return _logprobs(entropy_grad, self._logit_scale(), logits, targets, temperatures)
+        return logits
 
 
 def _logprobs(entropy_grad: bool, scale: float, logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
