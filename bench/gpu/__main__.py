@@ -32,19 +32,20 @@ PARTS = [
     *(BundlePart(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
     BundlePart("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
 ]
-# These run only if they are named, since the bundle does not bring vLLM.
-PARTS_WITH_VLLM = [
+# These run only if they are named, since the bundle brings neither vLLM nor FLA.
+PARTS_FOR_THE_IMAGE = [
     BundlePart("fp8-dense", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen2"}),
     BundlePart("fp8-moe", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen3_moe"}),
+    BundlePart("delta-rule", "bench.gpu.delta_rule_checks", 400),
 ]
 
 
 def main() -> int:
-    by_name = {part.name: part for part in (*PARTS, *PARTS_WITH_VLLM)}
+    by_name = {part.name: part for part in (*PARTS, *PARTS_FOR_THE_IMAGE)}
     parser = argparse.ArgumentParser("run", description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument(
-        "parts", nargs="*", default=[], help=f"some of {', '.join(by_name)}; by default all that need no vLLM"
+        "parts", nargs="*", default=[], help=f"some of {', '.join(by_name)}; by default those for a bare machine"
     )
     parser.add_argument("--tiny", action="store_true", help="shrink every part, for a simulated GPU")
     parser.add_argument("--seconds", type=float, help=f"the limit for all parts together; {_SECONDS} unless --tiny")

@@ -18,8 +18,8 @@ from nrl_trainer import failures
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.algorithms.objectives import ValueObjective
 from nrl_trainer.backends.protocol import CheckpointContents
-from nrl_trainer.devices import DTYPES, Precision
-from tests.support.trainer import batches, models, naive, probes
+from nrl_trainer.devices import DTYPES, Precision, hide_gpu_kernels
+from tests.support.trainer import batches, model_types, models, naive, probes
 from tests.support.trainer.world import World, local_ray
 
 Gaps = Iterator[tuple[str, float]]
@@ -34,6 +34,7 @@ class Case:
     critic: bool = False
     recompute: bool = False
     offload: bool = False
+    is_fsdp_only: bool = False  # The model is then one of the table of types.
 
 
 CASES = {
@@ -47,8 +48,10 @@ CASES = {
     "latent-attention": Case("deepseek_v3"),
     "delta-net": Case("qwen3_5_text"),
     "sinks": Case("gpt_oss-usual-limit"),
+    "short-convolution": Case("lfm2", is_fsdp_only=True),
+    "soft-cap": Case("gemma2", is_fsdp_only=True),
+    "unpacked": Case("falcon", is_fsdp_only=True),
 }
-_MEGATRON_ONLY = ("latent-attention", "delta-net", "sinks")  # Each has layers of our own, or hooks on Megatron's.
 _WITH_EXPERTS = ("moe", "latent-attention", "sinks")
 _LR = 1e-3
 # The largest gap that passes, in float32 and in bfloat16. Those of log-probs and values are means over tokens.
@@ -71,12 +74,13 @@ _MIN_UPDATE = 0.1  # How far training must move the log-probs, or stale weights 
 
 def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: str | None = None) -> dict[str, Any]:
     """Checks all cases, or `only` that one. A case that fails does not stop the others. The models are always tiny."""
+    hide_gpu_kernels()  # This process computes the expected values, on the CPU.
     cases: dict[str, dict[str, Any]] = {}
     problems = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch, local_ray():
         world = World()
         for name, case in CASES.items():
-            if only not in (None, name) or (backend != "megatron" and name in _MEGATRON_ONLY):
+            if only not in (None, name) or (backend != "fsdp" and case.is_fsdp_only):
                 continue
             gaps = cases.setdefault(name, {})
             try:
@@ -119,7 +123,7 @@ class _RankLifecycle:
         self._case = case
         self._backend = backend
         self._dtype = dtype
-        self._model = models.build(folder, case.model)
+        self._model = (model_types if case.is_fsdp_only else models).build(folder, case.model)
         self._groups = batches.groups()
         self._batch = batches.samples(self._groups)
         self._trainer = self._start()

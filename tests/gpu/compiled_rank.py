@@ -57,6 +57,7 @@ def compare(path, options):
 if __name__ == "__main__":
     for name in ("exp", "log", "rsqrt"):  # The interpreter has no libdevice.
         setattr(libdevice, name, lambda value, name=name: getattr(triton.language, name)(value))
+    libdevice.log1p = lambda value: triton.language.log(1 + value)
     devices.prepare_for_training(gpu=True)
     dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
     print(json.dumps(compare(sys.argv[1], sys.argv[2:])))

@@ -21,6 +21,7 @@ HEAD_GRAPHS = 2  # Forward and backward.
         ("qwen3", ["lora", "recompute"], 2, 0.05),  # Under LoRA the first layer's input needs no gradient.
         ("mistral", [], 1, 0.05),
         ("qwen3_moe", [], 2, 0.25),  # Attention and the norms. Rounding can send a token to another expert.
+        ("gpt_oss-usual-limit", [], 3, 0.25),  # Attention with a window and without, and the norms.
     ],
 )
 def test_all_layers_and_lengths_share_one_compilation(tmp_path, name, options, layer_graphs, bound):

@@ -45,6 +45,6 @@ def environment(gpus=1, memory_mib=H100_MEMORY_MIB, transformer_engine=False):
         "TRITON_INTERPRET": "1",
     }
     if transformer_engine:
-        variables["SIMULATED_GPU_PACKAGES"] = str(build.transformer_engine())
+        variables["SIMULATED_GPU_PACKAGES"] = str(build.cuda_image_package("transformer-engine"))
         variables["NVTE_PROJECT_BUILDING"] = "1"  # So that it does not look for its compiled library.
     return variables

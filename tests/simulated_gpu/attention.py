@@ -102,7 +102,9 @@ def _packed(tensor):
 
 
 def _shaped_like(grads, *tensors):
-    return tuple(grad.reshape(tensor.shape) for grad, tensor in zip(grads, tensors, strict=True))
+    return tuple(
+        torch.empty_like(tensor).copy_(grad.reshape(tensor.shape)) for grad, tensor in zip(grads, tensors, strict=True)
+    )
 
 
 def _require_common(query, key, value, dropout):
@@ -141,7 +143,8 @@ def flash_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, 
     output, logsumexp = attention.forward(*map(_packed, (query, key, value)))
     if cu_q is None:
         logsumexp = logsumexp.unflatten(1, query.shape[:2]).transpose(0, 1).contiguous()
-    return output.view(query.shape), logsumexp, *_rng_state(), query.new_empty(0)
+    output = torch.empty_like(query).copy_(output.view(query.shape))  # The real one has the query's strides.
+    return output, logsumexp, *_rng_state(), query.new_empty(0)
 
 
 @kernel("_flash_attention_backward")

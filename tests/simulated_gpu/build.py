@@ -1,4 +1,4 @@
-"""What the simulation needs on disk: cuda/*.c as one library with NVIDIA's three names, and Transformer Engine."""
+"""What the simulation needs on disk: cuda/*.c as one library with NVIDIA's three names, and a few packages."""
 
 import hashlib
 import os
@@ -45,10 +45,10 @@ def libraries():
     return made_once(f"cuda-{digest[:16]}", _compile)
 
 
-def transformer_engine():
-    """The folder that holds Transformer Engine's Python, at the version that the CUDA image has."""
+def cuda_image_package(name):
+    """The folder that holds a package which only the CUDA image has, at the version pinned there."""
     pins = (HERE.parents[1] / "requirements/cuda.txt").read_text().split()
-    (pin,) = (pin for pin in pins if pin.startswith("transformer-engine=="))
+    (pin,) = (pin for pin in pins if pin.startswith(f"{name}=="))
 
     def install(folder):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]

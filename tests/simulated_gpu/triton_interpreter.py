@@ -1,6 +1,8 @@
 """Runs Triton kernels in Triton's own interpreter, in place in the simulated GPU's memory."""
 
+import ast
 import sys
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -17,9 +19,22 @@ def install():
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     _patch_language_once(interpreter)
     _compute_bfloat16(interpreter)
+    interpreter.ASTTransformer.visit_For = _with_a_tensor_to_count
     _count_launches(interpreter.GridExecutor)
+    # NVIDIA's compiler also takes these ways to multiply in float32, which FLA asks for.
+    builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    builder.options = replace(builder.options, allowed_dot_input_precisions=precisions)
     # There is no card on which to time a kernel's configurations, so the first one wins.
     sys.modules["triton.runtime.autotuner"].Autotuner._bench = lambda *_args, **_kwargs: [0.0]
+
+
+def _with_a_tensor_to_count(transformer, loop):
+    """Makes a loop's counter a tensor where the body casts it, as it is when compiled. The interpreter's is an int."""
+    counter = ast.unparse(loop.target)
+    if f"{counter}.to(" in ast.unparse(loop):
+        loop.body.insert(0, ast.parse(f"{counter} = {counter}").body[0])  # The transformer converts what is assigned.
+    return transformer.generic_visit(loop)
 
 
 def _count_launches(executor):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from datetime import timedelta
 from typing import Literal
 
@@ -31,6 +32,7 @@ def prepare_for_training(gpu: bool) -> None:
         avoid_cudnn_attention()
     else:
         keep_freed_memory()
+        hide_gpu_kernels()
 
 
 def upload(tensor: torch.Tensor, to: torch.device) -> torch.Tensor:
@@ -54,6 +56,14 @@ def avoid_cudnn_attention() -> None:
     cuDNN builds and keeps a graph for each length, and our lengths keep changing.
     """
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def hide_gpu_kernels() -> None:
+    """Makes flash-linear-attention unimportable, in a process that computes on a CPU but may have the CUDA image.
+
+    transformers would call its kernels for any device. This must come before a model's module is imported.
+    """
+    sys.modules["fla"] = None  # type: ignore[assignment]
 
 
 def best_precision(gpu: bool) -> Precision:

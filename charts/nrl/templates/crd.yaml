@@ -2080,7 +2080,7 @@ spec:
                     type: boolean
                     default: true
                     description: If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient.
-                      It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.
+                      It has no effect for a prompt with images or a model with recurrent layers, nor under Megatron's `context`.
                   routerReplay:
                     type: boolean
                     default: true

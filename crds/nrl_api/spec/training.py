@@ -217,7 +217,7 @@ class Training(Strict):
     share_prompts: Annotated[bool, UsedBy.TRAIN_WORKERS] = Field(
         default=True,
         description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
-        "It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.",
+        "It has no effect for a prompt with images or a model with recurrent layers, nor under Megatron's `context`.",
     )
     router_replay: Annotated[bool, Needs.ROLLOUTS, UsedBy.OPTIMIZER] = Field(
         default=True,

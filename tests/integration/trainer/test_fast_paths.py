@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from bench.gpu.benchmarks.shapes import SHAPES
 from nrl_api.spec.training import Training
 from nrl_trainer.backends import attention, fused_logprobs, outputs
-from nrl_trainer.backends.attention import AttentionSegments
+from nrl_trainer.backends.attention_segments import AttentionSegments
 from nrl_trainer.backends.megatron.prefix_sharing import PrefixSharingPolicy
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.packing import PackingUnit, pack_by_prefix

@@ -6,7 +6,14 @@ import torch
 
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.models import DENSE_FAMILIES, EXPERT_FAMILIES, FAMILIES, MODELS, VOCABULARY
+from tests.support.trainer.models import (
+    DENSE_FAMILIES,
+    EXPERT_FAMILIES,
+    FAMILIES,
+    MODELS,
+    VOCABULARY,
+    of_trained_weights,
+)
 from tests.support.trainer.world import GPUS, label, needs, slow_but_for_two_families
 
 pytestmark = pytest.mark.parity
@@ -35,13 +42,6 @@ CASES = [
     ("gpt_oss", 4, {"tensor": 2, "expert": 2}),
     ("qwen3_5_moe", 4, {"tensor": 2}),
 ]
-
-
-def of_trained_weights(tensors):
-    """Leaves out the routers' biases and a vision tower."""
-    return {
-        name: tensor for name, tensor in tensors.items() if "correction_bias" not in name and ".visual." not in name
-    }
 
 
 @pytest.mark.parametrize(("name", "ranks", "layout"), slow_but_for_two_families(CASES), ids=label)

@@ -14,6 +14,7 @@ from nrl_trainer.models import routers
 from nrl_trainer.samples import Request
 from tests.support.trainer import model_types, naive
 from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
+from tests.support.trainer.models import EXPERT_FAMILIES, WRAPPERS, of_trained_weights
 from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
@@ -26,8 +27,9 @@ ROLLOUT = {"engine": "transformers"}
 
 
 def other_experts(experts):
-    """Sends the tokens of the first of four experts to the next ones, as if their scores had been close."""
-    return torch.where((experts == 0).any(1, keepdim=True), (experts + 1) % 4, experts)
+    """Sends the tokens of the first expert on among the first four, as if their scores had been close."""
+    is_moved = (experts == 0).any(1, keepdim=True) & (experts < 4)
+    return torch.where(is_moved, (experts + 1) % 4, experts)
 
 
 class DisagreeingEngine(TransformersEngine):
@@ -87,9 +89,9 @@ def gradients_under_replay(path, batch, folder):
         logits = stock(input_ids=inputs).logits[0, -len(completion.tokens) :] / TEMPERATURE
         (-item.loss_weight * logits.log_softmax(-1)[range(len(logits)), completion.tokens].sum()).backward()
     for parameter in stock.parameters():
-        parameter.data = parameter.grad
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     stock.save_pretrained(folder)
-    return naive.stored(folder)
+    return of_trained_weights(naive.stored(folder))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,13 @@ def gradients_under_replay(path, batch, folder):
     [
         pytest.param("some-experts", "megatron", 2, {"tensor": 2, "expert": 2}, marks=slow),
         pytest.param("qwen3_moe", "megatron", 2, {"pipeline": 2}, marks=slow),
+        pytest.param("four-layers-of-experts", "megatron", 2, {"pipeline": 2, "virtualStages": 2}, marks=slow),
+        *(
+            pytest.param(name, "megatron", 2, {"expert": 2}, marks=slow)
+            for name in EXPERT_FAMILIES
+            if name not in WRAPPERS
+        ),
+        pytest.param("deepseek_v3", "megatron", 2, {"tensor": 2, "expert": 2}, marks=slow),
         pytest.param("qwen3_moe", "megatron", 1, {}, marks=slow),
         pytest.param("qwen3_moe", "fsdp", 2, {"context": 2}, marks=slow),
         pytest.param("some-experts", "fsdp", 2, {}, marks=slow),
@@ -110,7 +119,7 @@ def test_routes_follow_any_layout_and_recomputation(world, model, tmp_path, name
     assert measure(trainer, batch)["logprobGap"] < 1e-5
     trainer.backward(batch)
     expected = gradients_under_replay(model(name), batch, tmp_path)
-    torch.testing.assert_close(trainer.whole("grad"), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(of_trained_weights(trainer.whole("grad")), expected, rtol=1e-4, atol=1e-5)
 
 
 @slow

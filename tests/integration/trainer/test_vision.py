@@ -10,9 +10,12 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from nrl_api.errors import UserError
+from nrl_trainer.actors.calls import gather
 from nrl_trainer.algorithms.objectives import TrainingSample
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.experience import Episode, Example, Group, Prompt
+from nrl_trainer.hub import weight_files
 from nrl_trainer.models import pretrained
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.preflight.parallelism import checked_config
@@ -20,7 +23,7 @@ from nrl_trainer.samples import Completion, Request, Sample
 from tests.support.common import spec
 from tests.support.trainer import naive, vision_models
 from tests.support.trainer.batches import TEMPERATURE
-from tests.support.trainer.vision_models import FAILING_IN_VLLM, FAMILIES, PLACEHOLDER, Stock, picture
+from tests.support.trainer.vision_models import FAMILIES, PLACEHOLDER, Stock, picture
 from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
@@ -70,6 +73,29 @@ def test_packed_logprobs_are_the_stock_models(world, vlm, family):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma3"])
+def test_files_that_transformers_saved_load_like_the_released_ones(world, vlm, tmp_path, family):
+    path = shutil.copytree(vlm(family), tmp_path / "saved")
+    stock = Stock(vlm(family))
+    saved_model = AutoModelForImageTextToText.from_config(stock.model.config)
+    saved_model.load_state_dict(stock.model.state_dict())
+    saved_model.save_pretrained(path)
+    assert weight_files.stored_shapes(path) != weight_files.stored_shapes(vlm(family))
+
+    trainer = world.trainer(path, 2, rollout={"engine": "vllm"})
+    request = Request(stock.prompt((IMAGE_A,)), 0, images=(IMAGE_A,))
+    with trainer.engines(tmp_path / "sync") as (rollouts, weights):
+        for version in range(2):  # First with the files' weights, and then with the trainer's.
+            if version:
+                weights.update_engines(rollouts.engines, version)
+            else:
+                gather(engine.wake.remote("kv_cache") for engine in rollouts.engines)
+            ((completion,),) = generate(rollouts, [[request]])
+            expected = stock_logprobs(stock, Sample(request.prompt, completion, request.images))
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
 def test_a_float32_export_of_a_bfloat16_model_loads_in_float32(vlm, tmp_path):
     """The language model and the tower each have a `dtype` of their own in the config."""
     base = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "base")
@@ -78,6 +104,15 @@ def test_a_float32_export_of_a_bfloat16_model_loads_in_float32(vlm, tmp_path):
     pretrained.Pretrained(str(base), None, [1], 128, spec().model).save_all_but_weights(export, "float32")
     loaded = AutoModelForImageTextToText.from_pretrained(export)
     assert {weight.dtype for weight in loaded.parameters()} == {torch.float32}
+
+
+def test_only_prompts_without_images_are_shared():
+    samples = [
+        Sample([3, 4, 5], Completion([6], []), images) for images in [(), (), (IMAGE_A,), (IMAGE_A,), (IMAGE_B,)]
+    ]
+    packed = PackedBatch.of(samples, share_prompts=True)
+    assert packed.prefixes == [None, 0, 0, None, None, None]
+    assert packed.images == [(), (), (), (IMAGE_A,), (IMAGE_A,), (IMAGE_B,)]
 
 
 def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
@@ -132,7 +167,7 @@ def test_gradients_are_the_stock_models(world, vlm, tmp_path, family, ranks, lay
     loss.backward()
     for parameter in stock.model.parameters():
         parameter.data = parameter.grad
-    stock.model.save_pretrained(tmp_path)
+    naive.save(stock.model, tmp_path)
     assert sum(metrics.loss for metrics in metrics_by_rank) == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(trainer.whole("grad"), naive.stored(tmp_path), rtol=1e-3, atol=2e-5)
 
@@ -186,9 +221,7 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
-def test_engines_and_the_export_follow_the_trainer(request, world, vlm, tmp_path, lora, family, engine):
-    if engine == "vllm" and family in FAILING_IN_VLLM:
-        request.applymarker(pytest.mark.xfail(reason="vLLM does not load the saved experts", strict=True))
+def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, family, engine):
     path = vlm(family)
     stock = Stock(vlm(family))
     trainer = world.trainer(path, 1, model={"lora": lora}, rollout={"engine": engine}, training={"learningRate": 0.01})

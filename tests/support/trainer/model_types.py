@@ -95,7 +95,7 @@ MODEL_TYPES = {
     "falcon_h1": _packed(lm_head_multiplier=0.5),
     "gemma": _shared(),
     "gemma2": _shared(**_ALTERNATING, attn_logit_softcapping=0.5, final_logit_softcapping=2.0),
-    "gemma3": _shared(text_config=_text("gemma3_text", **_ALTERNATING), vision_config=_PATCHES, mm_tokens_per_image=4),
+    "gemma3": _shared(),
     "gemma3_text": _shared(**_ALTERNATING),
     "gemma3n": _shared(
         text_config=_text("gemma3n_text", **_GEMMA3N),
@@ -121,14 +121,14 @@ MODEL_TYPES = {
     "granitemoe": _shared(),
     "granitemoehybrid": _packed(**_HYBRID),
     "hyperclovax": _unpacked(logits_scaling=4.0),
-    "idefics3": _packed(),
+    "idefics3": _shared(),
     "jamba": _packed(attn_layer_period=2, attn_layer_offset=1),
     "kimi_k25": _shared(
         text_config=_text("deepseek_v3", **_MLA, **_SIGMOID_ROUTING),
         vision_config=_TOWER | {"pos_emb_height": 4, "pos_emb_width": 4},
         projection_hidden_size=32,
     ),
-    "lfm2": _packed(**_SHORT_CONVOLUTION),
+    "lfm2": _packed(**_SHORT_CONVOLUTION, conv_dim=64, block_dim=64),  # Only vLLM reads the two widths.
     "lfm2_moe": _packed(**_SHORT_CONVOLUTION, num_dense_layers=1),
     "llama": _shared(),
     "llama4": _unpacked(
@@ -139,7 +139,7 @@ MODEL_TYPES = {
     "mamba": _packed(),
     "mamba2": _packed(num_heads=4),
     "minimax": _unpacked(block_size=4),
-    "minimax_m2": _shared(),
+    "minimax_m2": _shared(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),  # Only vLLM reads these.
     "mistral": _shared(**_WINDOW),
     "mistral3": _shared(text_config=_text("mistral"), vision_config=_PATCHES | {"head_dim": 16}),
     "mixtral": _shared(),
@@ -153,9 +153,9 @@ MODEL_TYPES = {
     "phi3": _shared(),
     "phimoe": _shared(),
     "qwen2": _shared(),
-    "qwen2_5_vl": _packed(),
+    "qwen2_5_vl": _shared(),
     "qwen2_moe": _shared(),
-    "qwen2_vl": _packed(),
+    "qwen2_vl": _shared(),
     "qwen3": _shared(),
     "qwen3_5": _packed(),
     "qwen3_5_moe": _packed(),
@@ -163,8 +163,8 @@ MODEL_TYPES = {
     "qwen3_5_text": _packed(**_HYBRID),
     "qwen3_moe": _shared(),
     "qwen3_next": _packed(**_HYBRID),
-    "qwen3_vl": _packed(),
-    "qwen3_vl_moe": _packed(),
+    "qwen3_vl": _shared(),
+    "qwen3_vl_moe": _shared(),
     "seed_oss": _shared(),
     "smollm3": _shared(no_rope_layer_interval=2),
     "stablelm": _unpacked(),
@@ -174,7 +174,19 @@ MODEL_TYPES = {
 
 # Those that vLLM is tested with, as it takes weight updates: in a whole local run, or beside a trainer.
 VLLM_IN_A_RUN = ["deepseek_v3", "gemma3", "gpt_oss", "qwen3_5", "qwen3_5_moe"]
-VLLM_BESIDE_A_TRAINER = ["gemma2", "gemma4", "glm4_moe", "glm4_moe_lite", "mistral3", "mixtral", "qwen3_next"]
+VLLM_BESIDE_A_TRAINER = [
+    "cohere2",
+    "ernie4_5_moe",
+    "gemma2",
+    "gemma4",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "lfm2",
+    "minimax_m2",
+    "mistral3",
+    "mixtral",
+    "qwen3_next",
+]
 
 
 def auto_class(model_type):

@@ -27,7 +27,6 @@ def render():
     on_megatron = {models.model_type(name) for name in models.FAMILIES}
     on_vllm = {*model_types.VLLM_IN_A_RUN, *model_types.VLLM_BESIDE_A_TRAINER}
     on_vllm |= {*lora_support.VLLM_FAMILIES, *vision_models.FAMILIES}
-    on_vllm -= {*vision_models.FAILING_IN_VLLM}
     packings = {name: model_type.packing for name, model_type in model_types.MODEL_TYPES.items()}
     columns = (on_megatron, on_vllm, vision_models.FAMILIES, route_support.REPLAY_FAMILIES)
     rows = []

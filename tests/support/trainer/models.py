@@ -91,6 +91,13 @@ def model_type(name):
     return name if name in WRAPPERS else MODELS[name][0]
 
 
+def of_trained_weights(tensors):
+    """Leaves out the routers' biases and a vision tower."""
+    return {
+        name: tensor for name, tensor in tensors.items() if "correction_bias" not in name and ".visual." not in name
+    }
+
+
 @cache
 def build(folder, name):
     """Returns the model's folder. Its norms and biases get noise, since ones and zeros would hide a mix-up of them."""

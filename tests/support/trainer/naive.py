@@ -1,10 +1,11 @@
 """GRPO as the paper writes it, a sample at a time, on the stock transformers model. Uses none of the trainer's code."""
 
+import re
 import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
@@ -37,6 +38,18 @@ def loss(model, groups, temperature, sampled=None, cap=None):
     return torch.cat(terms).mean()
 
 
+def save(model, folder):
+    """Saves a model as its family's released files are. For two families, transformers alone would not."""
+    model.save_pretrained(folder)
+    weights = {name: weight.clone() for name, weight in stored(folder).items()}
+    if model.config.model_type == "qwen3_vl_moe":
+        weights = {name: weight.mT.contiguous() if ".experts." in name else weight for name, weight in weights.items()}
+    if model.config.model_type == "gemma3":
+        tower = re.compile(r"^vision_tower\.(vision_model\.)?")
+        weights = {tower.sub("vision_tower.vision_model.", name): weight for name, weight in weights.items()}
+    save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+
+
 def stored(folder):
     """A model's weights as its files hold them."""
     return {name: weight for file in Path(folder).glob("*.safetensors") for name, weight in load_file(file).items()}
@@ -52,7 +65,7 @@ def loss_and_gradients(path, *arguments, **options):
     for buffer in model.buffers():
         buffer.zero_()
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        save(model, folder)
         return value.item(), {name: gradient.clone() for name, gradient in stored(folder).items()}
 
 

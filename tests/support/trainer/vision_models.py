@@ -9,12 +9,14 @@ import transformers
 from PIL import Image
 
 from tests.support.common import tiny_tokenizer
+from tests.support.trainer import naive
 
-DENSE_FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3"]  # With neither experts nor recurrent layers.
+# With neither experts nor recurrent layers.
+DENSE_FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3", "gemma3"]
 FAMILIES = [*DENSE_FAMILIES, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
-FAILING_IN_VLLM = ["qwen3_vl_moe"]  # It cannot load the experts as transformers saves them.
 _QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _IDEFICS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+_GEMMA = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -28,7 +30,6 @@ _EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 96,
-    "shared_expert_intermediate_size": 32,
 }
 PLACEHOLDER = len(tiny_tokenizer())
 # As some real ones, it takes only content that is in parts.
@@ -48,14 +49,21 @@ def picture(seed, size=(24, 16), kind="PNG"):
 @cache
 def build(folder, family):
     tokenizer = tiny_tokenizer(None)
-    tokenizer.add_tokens(_IDEFICS + _TILES if family == "idefics3" else _QWEN, special_tokens=True)
+    special_tokens, describe = {
+        "idefics3": (_IDEFICS + _TILES, _idefics),
+        "gemma3": (list(_GEMMA.values()), _gemma),
+    }.get(family, (_QWEN, _qwen))
+    tokenizer.add_tokens(special_tokens, special_tokens=True)
     text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 256}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.1}
     text |= {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    processor, settings = (_idefics if family == "idefics3" else _qwen)(family, tokenizer, text)
+    processor, settings = describe(family, tokenizer, text)
     config = transformers.AutoConfig.for_model(family, image_token_id=PLACEHOLDER, initializer_range=0.1, **settings)
     torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder / family)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family == "gemma3":  # It begins as zeros, with which all images would look the same.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    naive.save(model, folder / family)
     processor.save_pretrained(folder / family)
     return folder / family
 
@@ -82,6 +90,8 @@ def _qwen(family, tokenizer, text):
         text = text | _DELTA_NET
     if family.endswith("_moe"):
         text = text | _EXPERTS
+    if family == "qwen3_5_moe":
+        text = text | {"shared_expert_intermediate_size": 32}
     return processor, {
         "text_config": text | {"rope_parameters": rope},
         "vision_config": {"depth": 2, "num_heads": 2} | widths | patches | tower,
@@ -99,6 +109,24 @@ def _idefics(_, tokenizer, text):
     tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.1}
     return processor, {"text_config": text | {"model_type": "llama"}, "vision_config": tower, "pad_token_id": None}
+
+
+def _gemma(_, tokenizer, text):
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # As in Gemma's own, a run of newlines is one token.
+    tokenizer._set_model_specific_special_tokens(_GEMMA)
+    images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
+    template = _TEMPLATE.replace("IMAGE", "<start_of_image>").replace(":{%", ":{{ '\\n' }}{%")
+    processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
+    layers = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+    return processor, {
+        "text_config": text | layers | {"vocab_size": len(tokenizer)},
+        "vision_config": tower,
+        "mm_tokens_per_image": 4,
+        "boi_token_index": PLACEHOLDER + 1,
+        "eoi_token_index": PLACEHOLDER + 2,
+    }
 
 
 class Stock:
@@ -128,6 +156,8 @@ class Stock:
         self.model.model.rope_deltas = None
         if "image_grid_thw" in pixels:
             pixels["mm_token_type_ids"] = (tokens == PLACEHOLDER).int()
+        if images and self.model.config.model_type == "gemma3":
+            pixels["token_type_ids"] = (tokens == PLACEHOLDER).int()
         # A recurrent layer's cache overwrites a state that the backward pass needs, so that gets copies.
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
             first = self.model(input_ids=tokens, **pixels, use_cache=True)

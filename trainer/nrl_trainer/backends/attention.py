@@ -5,73 +5,19 @@ takes all samples in one variable-length call. Where it cannot run, as on a CPU 
 other: the memory-efficient kernel has such a call too, but its backward pass gets a sliding window wrong.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.sym_node import DynamicInt
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
+from nrl_trainer.backends.attention_segments import AttentionSegments
 from nrl_trainer.backends.blockwise_attention import ScoreOptions, blockwise_attention, causal_mask
-from nrl_trainer.devices import upload
+from nrl_trainer.backends.flash_attention import MAX_HEAD_SIZE, flash_attention
+from nrl_trainer.backends.image_attention import with_whole_images
 
 _MAX_UNFUSED_SCORES = 2**18  # Queries × keys.
-_HEAD_SIZE_MULTIPLE = 8  # FlashAttention requires it.
-_FLASH_MAX_HEAD_SIZE = 256
-
-
-@dataclass(frozen=True)
-class AttentionSegments:
-    """How a micro-batch divides into segments, worked out once for all layers.
-
-    A segment may continue a shared prefix. Its keys are then the prefix's followed by its own, so it has more keys than
-    queries, and the causal mask is aligned with the last of each.
-    """
-
-    lengths: list[int]
-    prefixes: list[int | None]  # For each segment, the index of the shared prefix that it continues.
-    query_offsets: Tensor  # [segment + 1], FlashAttention's `cu_seqlens_q`.
-    key_offsets: Tensor  # [segment + 1], its `cu_seqlens_k`.
-    key_rows: Tensor | None  # For each key, the token that it comes from. None where nothing is shared.
-    max_queries: int
-    max_keys: int
-
-    @classmethod
-    def of(cls, lengths: list[int], prefixes: list[int | None] | None, device: torch.device) -> "AttentionSegments":
-        """Builds the indices on `device`.
-
-        With `prefixes`, even if all are None, keys are gathered. So a compiled layer meets only one case.
-        """
-        rows = torch.arange(sum(lengths)).split(lengths)
-        prefix_indices: list[int | None] = prefixes or [None] * len(lengths)
-        key_rows = [
-            segment_rows if prefix is None else torch.cat([rows[prefix], segment_rows])
-            for segment_rows, prefix in zip(rows, prefix_indices, strict=True)
-        ]
-        key_lengths = [len(keys) for keys in key_rows]
-        return cls(
-            lengths=lengths,
-            prefixes=prefix_indices,
-            query_offsets=_offsets(lengths, device),
-            key_offsets=_offsets(key_lengths, device),
-            key_rows=_upload_dynamic(torch.cat(key_rows), device) if prefixes else None,
-            max_queries=DynamicInt(max(lengths)),
-            max_keys=DynamicInt(max(key_lengths)),
-        )
-
-
-def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return _upload_dynamic(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
-
-
-def _upload_dynamic(vector: Tensor, device: torch.device) -> Tensor:
-    """Uploads a vector, and keeps a compiled layer from taking its length for a constant, as a `DynamicInt` does."""
-    vector = upload(vector, device)
-    torch._dynamo.maybe_mark_dynamic(vector, 0)
-    return vector
 
 
 def attend(
@@ -88,46 +34,19 @@ def attend(
     A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too.
     """
     head_size = max(query.shape[-1], value.shape[-1])
-    fits_flash = query.is_cuda and query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE
-    if fits_flash and score_options is None:
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return _flash_attention(query, key, value, segments, scale, window).transpose(0, 1)[None]
-    output: Tensor = _attend_per_segment(query, key, value, segments, scale, window, score_options)
+    fits_flash = query.is_cuda and query.dtype == torch.bfloat16 and head_size <= MAX_HEAD_SIZE
+    output: Tensor
+    if fits_flash and not (score_options and score_options.soft_cap):
+        query_rows, key_rows, value_rows = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        sinks = score_options.sinks if score_options else None
+        output = flash_attention(query_rows, key_rows, value_rows, segments, scale, window, sinks).transpose(0, 1)[None]
+    else:
+        output = _attend_per_segment(query, key, value, segments, scale, window, score_options)
+    if segments.images is not None:
+        if score_options:
+            raise TypeError("it has a soft cap or sinks, and images whose tokens see each other")
+        output = with_whole_images(output, query, key, value, segments.images, scale, window)
     return output
-
-
-def _flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
-) -> Tensor:
-    """Runs FlashAttention on all segments at once. Tensors are [token, head, dimension] here."""
-    if segments.key_rows is not None:
-        # By way of float32, in which the gradients of a prefix's copies are then added up.
-        key = key.float().index_select(0, segments.key_rows).to(query.dtype)
-        value = value.float().index_select(0, segments.key_rows).to(query.dtype)
-    head_size = max(query.shape[-1], value.shape[-1])
-    head_size += -head_size % _HEAD_SIZE_MULTIPLE
-    # The operator beneath `varlen_attn`, which takes no grouped keys in PyTorch 2.11.
-    output: Tensor = torch.ops.aten._flash_attention_forward(
-        _padded(query, head_size),
-        _padded(key, head_size),
-        _padded(value, head_size),
-        segments.query_offsets,
-        segments.key_offsets,
-        segments.max_queries,
-        segments.max_keys,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale or query.shape[-1] ** -0.5,
-        window_size_left=window - 1 if window else None,
-        window_size_right=0 if window else None,
-    )[0]
-    return output[..., : value.shape[-1]]
-
-
-def _padded(heads: Tensor, head_size: int) -> Tensor:
-    missing = head_size - heads.shape[-1]
-    return pad(heads, (0, missing)) if missing else heads
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.

@@ -1,4 +1,4 @@
-"""Causal attention with a soft cap on its scores or with sinks, for which PyTorch has no fused kernel.
+"""Causal attention with a soft cap on its scores or with sinks, where PyTorch has no fused kernel for that.
 
 Queries go a block at a time, and the backward pass computes each block's scores again. So memory grows with the length
 of a sample, and not with its square. Tensors are [1, head, token, dimension].

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from nrl_trainer.backends.router_replay import NO_EXPERT
 from nrl_trainer.devices import upload
-from nrl_trainer.samples import Completion, Routes, Sample
+from nrl_trainer.samples import Completion, Images, Routes, Sample
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,10 @@ class LossTargets:
 class PackedBatch:
     """A packed micro-batch, or one context-parallel rank's tokens of it. The tensors are [token], and on the host."""
 
-    # These three always describe the whole micro-batch.
+    # These four always describe the whole micro-batch.
     lengths: list[int]  # The length of each segment.
     prefixes: list[int | None]  # For each segment, the index of the shared prefix that it continues.
+    images: list[Images]  # For each segment, its sample's.
     num_loss_tokens: int
 
     inputs: Tensor
@@ -67,11 +68,13 @@ class PackedBatch:
         segments = _segments(samples, share_prompts)
         lengths = [len(segment.inputs) + -len(segment.inputs) % segment_multiple for segment in segments]
         prefixes = [segment.prefix for segment in segments]
+        images = [segment.images for segment in segments]
         # An empty micro-batch still needs tokens, since its rank takes part in the others' collectives.
         padding = -sum(lengths) % total_multiple if samples else total_multiple
         if padding:
             lengths.append(padding)
             prefixes.append(None)
+            images.append(())
 
         inputs, targets = torch.zeros(2, sum(lengths), dtype=torch.long)
         temperatures = torch.ones(sum(lengths))
@@ -92,6 +95,7 @@ class PackedBatch:
         return cls(
             lengths=lengths,
             prefixes=prefixes,
+            images=images,
             num_loss_tokens=int(loss_mask.sum()),
             inputs=inputs,
             positions=torch.cat(positions),
@@ -149,22 +153,22 @@ class _Segment(NamedTuple):
     completion: Completion | None = None  # A shared prefix has none.
     prefix: int | None = None
     routes: Routes | None = None  # Those of the whole sample. A shared prefix has its first sample's.
+    images: Images = ()
 
 
 def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
-    """Cuts the samples into segments. Only neighbours share a prompt."""
+    """Cuts the samples into segments. Only neighbours share a prompt, and only one without images."""
     segments: list[_Segment] = []
-    for prompt, neighbours in groupby(samples, lambda sample: sample.prompt):
+    for (prompt, images), neighbours in groupby(samples, lambda sample: (sample.prompt, sample.images)):
         completions = [sample.completion for sample in neighbours]
-        prefix_length = len(prompt) - 1 if share_prompts and len(completions) > 1 else 0
+        prefix_length = len(prompt) - 1 if share_prompts and len(completions) > 1 and not images else 0
         prefix = None
         if prefix_length:
             prefix = len(segments)
             segments.append(_Segment(prompt[:prefix_length], routes=completions[0].routes))
         for completion in completions:
-            segments.append(
-                _Segment(prompt[prefix_length:] + completion.tokens[:-1], completion, prefix, completion.routes)
-            )
+            inputs = prompt[prefix_length:] + completion.tokens[:-1]
+            segments.append(_Segment(inputs, completion, prefix, completion.routes, images))
     return segments
 
 

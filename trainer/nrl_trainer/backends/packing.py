@@ -87,7 +87,7 @@ def pack_by_prefix(units: Sequence[PackingUnit], dp_size: int, budget: int) -> P
 def _packing_unit(samples: Sequence[TrainingSample]) -> PackingUnit:
     prompt = samples[0].sample.prompt
     tokens = sum(map(len, samples))
-    if any(training_sample.sample.prompt != prompt for training_sample in samples):
+    if samples[0].sample.images or any(training_sample.sample.prompt != prompt for training_sample in samples):
         return PackingUnit(id(samples), 0, tokens, len(samples))  # It shares with no other unit.
     prefix_tokens = len(prompt) - 1
     return PackingUnit(tuple(prompt), prefix_tokens, tokens - len(samples) * prefix_tokens, len(samples))

@@ -5,7 +5,7 @@ from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import Precision
 from nrl_trainer.engines import lora_support, route_support
 from nrl_trainer.engines.protocol import EngineConfig
-from nrl_trainer.models import routers, vision
+from nrl_trainer.models import routers
 from nrl_trainer.models.dimensions import num_experts
 from nrl_trainer.models.pretrained import Pretrained, build_meta_model, context_length
 from nrl_trainer.preflight import memory_plan
@@ -20,8 +20,6 @@ def backend_config(
     critic: Pretrained | None = None,
     plan: DevicePlan | None = None,
 ) -> BackendConfig:
-    model_paths = [model.path, critic.path] if critic else [model.path]
-    shares_prompts = _shares_prompts(spec) and not any(map(vision.processor_of, model_paths))
     return BackendConfig(
         model_path=model.path,
         precision=precision,
@@ -31,7 +29,7 @@ def backend_config(
         sends_adapter=_engines_take_adapter(spec, model, precision),
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
-        packing=Packing.SHARED_PROMPTS if shares_prompts else Packing.PACKED,
+        packing=Packing.SHARED_PROMPTS if _shares_prompts(spec) else Packing.PACKED,
         replays_routes=replays_routes(spec, model),
         frozen_prefixes=_frozen_prefixes(spec, model),
         plan=(plan or memory_plan.minimal(spec)).trainer,

@@ -24,6 +24,7 @@ VLLM_FAMILIES = (
     "qwen2_5_vl",
     "qwen3_vl",
     "idefics3",
+    "gemma3",
 )
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nrl_api.errors import UserError
-from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
+from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, hide_gpu_kernels, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.hub import weight_files
 from nrl_trainer.models import architecture, lora, model_config, routers, top_tokens, vision
@@ -39,6 +39,8 @@ class TransformersEngine:
         avoid_cudnn_attention()
         if config.gpu:
             use_expandable_segments()  # The cache is made anew, a little larger, for each token.
+        else:
+            hide_gpu_kernels()
         model = self._read_pretrained().to(self._device).eval()
         self._model = model
         self._forward_arguments = inspect.signature(model.forward).parameters.keys()
@@ -122,7 +124,7 @@ class TransformersEngine:
         inputs = {"input_ids": prompt}
         last_prompt_position = len(settings.prompt) - 1
         if self._vision:
-            inputs = self._vision.inputs(prompt[0], [prompt.shape[1]], [settings.images])
+            inputs = self._vision.prompt_inputs(prompt[0], settings.images)
             last_prompt_position = int(inputs["position_ids"].max())  # Images take fewer positions than tokens.
         logits, cache = self._forward(inputs)
 

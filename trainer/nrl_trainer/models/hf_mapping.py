@@ -48,8 +48,16 @@ def stored_weights(model: Any) -> list[StoredWeight]:
         source = sources.get(id(base))
         if source is None:
             raise UserError(f"spec.model.name: {model.config.model_type} cannot be trained: its files rearrange {name}")
+        # A square one stays, since transformers tells the two layouts apart by their shapes.
+        if has_two_layouts(model, name) and view.shape != view.mT.shape:
+            view = view.mT
         weights.append(StoredWeight(name, source, view))
     return weights
+
+
+def has_two_layouts(model: Any, name: str) -> bool:
+    """Whether the weight is transposed in the released files, which vLLM expects, but not as transformers saves it."""
+    return model.config.model_type == "qwen3_vl_moe" and name.endswith(("experts.gate_up_proj", "experts.down_proj"))
 
 
 class _WithoutCopies(TorchFunctionMode):

@@ -7,21 +7,33 @@ is a token that the model has generated, and is embedded like any other.
 import io
 import json
 import warnings
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
 
-# The vision-language families, each with the settings under which its processor makes few tokens of an image.
-FAMILIES: dict[str, dict[str, bool]] = {
-    "qwen2_vl": {},
-    "qwen2_5_vl": {},
-    "qwen3_vl": {},
-    "qwen3_vl_moe": {},
-    "qwen3_5": {},
-    "qwen3_5_moe": {},
-    "idefics3": {"do_image_splitting": False},
+
+@dataclass(frozen=True)
+class VisionFamily:
+    """How a vision-language family differs from the others."""
+
+    mask_argument: str | None = None  # The argument that tells its forward pass which tokens stand for images.
+    sees_whole_images: bool = False  # Whether an image's tokens attend to its later ones too.
+    fewest_tokens: dict[str, bool] = field(default_factory=dict)  # Settings for its processor to make few tokens.
+
+
+_QWEN = VisionFamily("mm_token_type_ids")
+FAMILIES = {
+    "qwen2_vl": _QWEN,
+    "qwen2_5_vl": _QWEN,
+    "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "idefics3": VisionFamily(fewest_tokens={"do_image_splitting": False}),
+    "gemma3": VisionFamily("token_type_ids", sees_whole_images=True),
 }
 MAX_IMAGES = 64  # In one sample.
 _MAX_PIXELS = 50_000_000
@@ -46,13 +58,31 @@ def _load_processor(folder: str) -> Any:
 
 
 def process_image(processor: Any, image: Any, **settings: bool) -> tuple[list[int], dict[str, Any]]:
-    """The tokens that stand for an image, and the tensors that the model takes of it."""
+    """The tokens that stand for an image, without its margins, and the tensors that the model takes of it."""
     inputs = processor(
         text=[processor.image_token], images=[image], add_special_tokens=False, return_tensors="pt", **settings
     )
-    return inputs["input_ids"][0].tolist(), {
-        name: tensor for name, tensor in inputs.items() if name not in _TEXT_INPUTS
-    }
+    tokens = inputs["input_ids"][0].tolist()
+    margin_length = len(processor.tokenizer.encode(_margin(processor), add_special_tokens=False))
+    tensors = {name: tensor for name, tensor in inputs.items() if name not in _TEXT_INPUTS}
+    return tokens[margin_length : len(tokens) - margin_length], tensors
+
+
+def with_margins(processor: Any, text: str) -> str:
+    """Adds the white space that the processor writes around each image, which may share a token with the text's."""
+    margin = _margin(processor)
+    return text.replace(processor.image_token, f"{margin}{processor.image_token}{margin}")
+
+
+def _margin(processor: Any) -> str:
+    image_text: str = getattr(processor, "full_image_sequence", "")  # Only Gemma's processor has one.
+    return image_text.removesuffix(image_text.lstrip())
+
+
+def patch_count(processor: Any, image: Any) -> object:
+    """What decides an image's tokens. It is None for a processor that makes the same tokens of all images."""
+    count = getattr(processor.image_processor, "get_number_of_image_patches", None)
+    return count(image.height, image.width, {}) if count else None
 
 
 def decode_image(file: bytes) -> Any:

@@ -29,39 +29,58 @@ class VisionInputs:
     processor: Any
     fewest_tokens: bool = False  # Whether to make as few tokens of an image as the family allows.
 
-    def inputs(
-        self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images], cp_slice: slice = slice(None)
-    ) -> dict[str, Any]:
-        """The language model's keyword arguments for `tokens[cp_slice]`.
+    @property
+    def family(self) -> vision.VisionFamily:
+        return vision.FAMILIES[self.model.config.model_type]
 
-        `tokens` is [token], and holds samples of `lengths` end to end. Samples past the end of `images` have none.
+    def prompt_inputs(self, prompt: Tensor, images: Images) -> dict[str, Any]:
+        """The keyword arguments for one prompt, for a language model with transformers' own attention."""
+        positions = torch.arange(len(prompt), device=prompt.device)
+        inputs, image_mask = self.inputs(prompt, positions, [len(prompt)], [images])
+        if images and self.family.sees_whole_images:
+            inputs["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config, attention_mask=None, past_key_values=None, token_type_ids=image_mask[None], **inputs
+            )
+        return inputs
+
+    def inputs(
+        self,
+        tokens: Tensor,
+        text_positions: Tensor,
+        lengths: Sequence[int],
+        images: Sequence[Images],
+        cp_slice: slice = slice(None),
+    ) -> tuple[dict[str, Any], Tensor]:
+        """The language model's keyword arguments for `tokens[cp_slice]`, and which of all tokens stand for images.
+
+        `tokens` is [token], and holds segments of `lengths` end to end. One with images is a whole sample.
         """
         distinct_files = dict.fromkeys(file for files in images for file in files)
         encoded = {file: self._encode(file) for file in distinct_files}
         images_by_sample = [[encoded[file] for file in files] for files in images]
-        images_by_sample += [[]] * (len(lengths) - len(images))
 
         masks = []
         positions = []
-        for sample, sample_images in zip(tokens.split(list(lengths)), images_by_sample, strict=True):
+        segments = zip(tokens.split(list(lengths)), text_positions.split(list(lengths)), images_by_sample, strict=True)
+        for sample, sample_positions, sample_images in segments:
             masks.append(self._image_mask(sample, sample_images))
-            positions.append(self._positions(sample, masks[-1], sample_images))
+            positions.append(self._positions(sample, sample_positions, masks[-1], sample_images))
+        mask = torch.cat(masks)
         inputs: dict[str, Any] = {"position_ids": torch.cat(positions, -1)[..., cp_slice]}
 
         embeddings = self.model.get_input_embeddings()(tokens[cp_slice])  # [token, width]
         if encoded:
-            mask = torch.cat(masks)
             features = torch.cat([image.features for sample_images in images_by_sample for image in sample_images], 1)
             feature_indices = (mask.cumsum(0) - 1)[cp_slice][mask[cp_slice]]
             input_features, *deeper_features = features.to(embeddings.dtype)[:, feature_indices]
             embeddings = embeddings.masked_scatter(mask[cp_slice, None], input_features)
             if deeper_features:
                 inputs |= {"visual_pos_masks": mask[None, cp_slice], "deepstack_visual_embeds": deeper_features}
-        return inputs | {"inputs_embeds": embeddings[None]}
+        return inputs | {"inputs_embeds": embeddings[None]}, mask
 
     def process(self, file: bytes) -> tuple[list[int], dict[str, Tensor]]:
         """The tokens that stand for an image file, and the tensors that the vision tower takes."""
-        settings = vision.FAMILIES[self.model.config.model_type] if self.fewest_tokens else {}
+        settings = self.family.fewest_tokens if self.fewest_tokens else {}
         return vision.process_image(self.processor, vision.decode_image(file), **settings)
 
     def _encode(self, file: bytes) -> _EncodedImage:
@@ -84,9 +103,9 @@ class VisionInputs:
             )
         return is_placeholder & (is_placeholder.cumsum(0) <= needed)
 
-    def _positions(self, sample: Tensor, mask: Tensor, images: list[_EncodedImage]) -> Tensor:
+    def _positions(self, sample: Tensor, text_positions: Tensor, mask: Tensor, images: list[_EncodedImage]) -> Tensor:
         """A sample's position ids: [1, token], or under M-RoPE [3, 1, token]."""
-        plain = torch.arange(len(sample), device=sample.device)[None]
+        plain = text_positions[None]
         base_model = self.model.base_model
         if not hasattr(base_model, "get_rope_index"):
             return plain

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.engines import route_support
 from nrl_trainer.preflight import gpu_footprint
 from nrl_trainer.preflight.gpus import GIB
 from nrl_trainer.preflight.model_shape import ModelShape
@@ -49,6 +50,7 @@ _RAY_NODE = _probable(0.3 * GIB)
 _CPU_VLLM_CACHE = GIB  # The most that vLLM's KV cache gets on a CPU.
 _CHECKPOINT_FILE = GIB  # The writer keeps a copy of what goes into a file until it closes that.
 _TOKEN_BYTES = 130  # As Python objects, and pickled in Ray's object store.
+_ROUTE_BYTES = 4  # An expert's index takes up to two, and is in the object store too.
 
 
 def pod_needs(spec: TrainingSpec, shape: ModelShape, auxiliary_parameters: Mapping[str, int]) -> dict[str, HostNeed]:
@@ -74,13 +76,13 @@ def pod_needs(spec: TrainingSpec, shape: ModelShape, auxiliary_parameters: Mappi
 
 def driver_need(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """Returns the driver's need, with the samples of every step under way at full length."""
-    return _DRIVER + _probable(_TOKEN_BYTES * _step_tokens(spec, shape) * (1 + spec.rollout.max_staleness))
+    return _DRIVER + _probable(_step_bytes(spec, shape) * (1 + spec.rollout.max_staleness))
 
 
 def rank_need(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """Returns the need of one training worker."""
     pods = spec.cluster.trainer
-    samples = _probable(_TOKEN_BYTES * _step_tokens(spec, shape) / spec.data_parallel_size)
+    samples = _probable(_step_bytes(spec, shape) / spec.data_parallel_size)
     need = samples + _host_buffer(spec, shape) + _probable(_bucket_bytes(spec, shape))
     if spec.learns:
         need += _probable(min(_state_bytes(spec, shape), _CHECKPOINT_FILE))
@@ -178,9 +180,12 @@ def _bucket_bytes(spec: TrainingSpec, shape: ModelShape) -> float:
     return min(width * shape.parameters, max(in_bytes(spec.rollout.weight_sync.bucket_size), width * shape.embedding))
 
 
-def _step_tokens(spec: TrainingSpec, shape: ModelShape) -> int:
-    """Returns the tokens of one step if every sample has the full length."""
-    return spec.training.batch_size * spec.algorithm.samples_per_row * shape.max_length
+def _step_bytes(spec: TrainingSpec, shape: ModelShape) -> int:
+    """Returns the bytes of one step's samples if each has the full length."""
+    bytes_per_token = _TOKEN_BYTES
+    if not route_support.why_not_replayed(spec, shape.model_type):
+        bytes_per_token += _ROUTE_BYTES * shape.num_layers * shape.experts_per_token
+    return bytes_per_token * spec.training.batch_size * spec.algorithm.samples_per_row * shape.max_length
 
 
 def _num_processes(tensor_parallel: int) -> int:

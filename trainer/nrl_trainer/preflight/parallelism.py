@@ -6,7 +6,7 @@ from typing import Any
 
 from nrl_api.errors import UserError, divisors, either
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.engines import fp8_support
+from nrl_trainer.engines import fp8_support, vllm_support
 from nrl_trainer.models import architecture, lora, remote_code, vision
 from nrl_trainer.models.dimensions import attention_shapes, head_size
 from nrl_trainer.models.megatron import registry
@@ -42,6 +42,8 @@ def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True
         return [f"spec.training.freezeRouter: {spec.model.name} has no router that nrl knows; remove it"]
     if with_engines and (fp8_problem := fp8_support.problem(spec, config)):
         return [fp8_problem]
+    if with_engines and (vllm_problem := vllm_support.problem(spec, config.model_type)):
+        return [vllm_problem]
     backend_problems = _megatron_problems if spec.training.backend == "megatron" else _fsdp_problems
     problems = list(backend_problems(spec, config))
     if with_engines and spec.has_engines:

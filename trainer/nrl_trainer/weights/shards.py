@@ -1,7 +1,7 @@
 """The part of a weight that one rank holds. Loading, saving, export and the weight sync all copy to or from shards."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ class Shard:
     def values(self) -> Tensor:
         """The numbers to send or export."""
         return self.compute() if self.compute else self.tensor
+
+    def transposed(self) -> "Shard":
+        """The same memory, as a shard of the weight with its last two axes swapped."""
+        shape, offsets = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.global_shape, self.offsets))
+        return replace(self, global_shape=shape, offsets=offsets, tensor=self.tensor.mT)
 
     @property
     def slices(self) -> tuple[slice, ...]:

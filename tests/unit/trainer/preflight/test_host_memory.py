@@ -144,3 +144,12 @@ def test_a_preflights_result_carries_the_estimate(tmp_path):
     subprocess.run([sys.executable, *TRAINER_COMMAND, tmp_path / "assignment.json"], check=True)
     summary = AttemptSummary.model_validate_json((tmp_path / "verdict").read_bytes())
     assert summary.memory_estimate.document() == {"head": "2Gi", "trainer": "2Gi"}
+
+
+def test_the_head_has_room_for_the_routes_that_are_replayed():
+    with_experts = replace(SHAPE, model_type="qwen3_moe", experts_per_token=8)
+    replaying = pods(shape=with_experts)["head"]
+    not_replaying = pods(shape=with_experts, training={"routerReplay": False})["head"]
+    run = spec(NODE)
+    tokens = run.training.batch_size * run.algorithm.group_size * SHAPE.max_length
+    assert replaying.likely - not_replaying.likely == pytest.approx(4 * 36 * 8 * tokens)

@@ -8,7 +8,7 @@ import torch
 
 from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.models import architecture
-from nrl_trainer.models.hf_mapping import stored_weights
+from nrl_trainer.models.hf_mapping import has_two_layouts, stored_weights
 from nrl_trainer.weights.shards import Shard, load_shards
 
 
@@ -30,8 +30,15 @@ def build(config: Any, files: WeightFileReader, dtype: torch.dtype, device: torc
 
 
 def fill(model: Any, files: WeightFileReader, shards: Iterable[Shard]) -> None:
-    """Reads the shards from the files, under whichever names those have for them."""
-    load_shards(files, (replace(shard, name=_name_in_files(files, model, shard)) for shard in shards))
+    """Reads the shards from the files, in whichever name and layout those have for them."""
+    load_shards(files, (_as_in_files(files, model, shard) for shard in shards))
+
+
+def _as_in_files(files: WeightFileReader, model: Any, shard: Shard) -> Shard:
+    shard = replace(shard, name=_name_in_files(files, model, shard))
+    if has_two_layouts(model, shard.name) and not files.holds(shard.name, shard.global_shape):
+        return shard.transposed()
+    return shard
 
 
 def _name_in_files(files: WeightFileReader, model: Any, shard: Shard) -> str:

@@ -1,8 +1,6 @@
 """Keeps packed samples apart in the layers of a transformers model that mix tokens: attention and recurrent layers."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +9,10 @@ from torch.distributed import ProcessGroup
 from transformers import AttentionInterface
 
 from nrl_trainer.backends import ulysses
-from nrl_trainer.backends.attention import AttentionSegments, attend
+from nrl_trainer.backends.attention import attend
+from nrl_trainer.backends.attention_segments import AttentionSegments
 from nrl_trainer.backends.blockwise_attention import ScoreOptions
+from nrl_trainer.backends.fsdp.recurrent_layers import RecurrentLayers
 from nrl_trainer.models import architecture
 
 _ATTENTION = "nrl_packed"  # The name under which transformers knows our attention.
@@ -24,30 +24,14 @@ class PackedLayers:
     def __init__(self, model: Any) -> None:
         self._config = architecture.decoder(model).config
         self._own_attention = self._config._attn_implementation
-        self._lengths: list[int] | None = None
         recurrent_layers = architecture.recurrent_layers(model)
         self.has_recurrent_layers = bool(recurrent_layers)
-        for layer in recurrent_layers:
-            layer.forward = partial(self._run_recurrent_layer, layer.forward)
+        self._recurrent_layers = RecurrentLayers(recurrent_layers)
 
     def expect(self, lengths: list[int] | None) -> None:
-        """Sets the lengths of the packed samples, or with None restores the model's own layers.
-
-        Not every block hands keyword arguments on to its recurrent layer, so the lengths are kept here. They must hold
-        until the backward pass has ended, since it may compute a block again.
-        """
-        self._lengths = lengths
+        """Sets the lengths of the packed samples, or with None restores the model's own layers."""
+        self._recurrent_layers.lengths = lengths
         self._config._attn_implementation_internal = self._own_attention if lengths is None else _ATTENTION
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.
-    def _run_recurrent_layer(
-        self, own_forward: Callable[..., Any], hidden_states: Tensor, *arguments: Any, **options: Any
-    ) -> Any:
-        """Runs the layer on each sample by itself, so that each begins with an empty state."""
-        if self._lengths is None:
-            return own_forward(hidden_states, *arguments, **options)
-        samples = hidden_states.split(self._lengths, dim=1)
-        return torch.cat([own_forward(sample, *arguments, **options) for sample in samples], dim=1)
 
 
 def _packed_attention(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,10 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GradientCheckpointingLayer
 
 from nrl_trainer.backends import whole_logits
-from nrl_trainer.backends.attention import AttentionSegments
+from nrl_trainer.backends.attention_segments import AttentionSegments
 from nrl_trainer.backends.fsdp import meta_model
 from nrl_trainer.backends.fsdp.packed_layers import PackedLayers
 from nrl_trainer.backends.fused_logprobs import logprobs_and_entropies
+from nrl_trainer.backends.image_attention import ImageSpans
 from nrl_trainer.backends.outputs import critic_values, gather_over_cp, logprobs_by_autograd
 from nrl_trainer.backends.packed_batch import LossTargets, PackedBatch
 from nrl_trainer.backends.protocol import BackendConfig, Packing
@@ -25,7 +26,7 @@ from nrl_trainer.devices import DTYPES, device, upload
 from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.models import architecture, routers, vision
 from nrl_trainer.models.vision_inputs import VisionInputs
-from nrl_trainer.samples import Images, Sample
+from nrl_trainer.samples import Sample
 
 Result = TypeVar("Result")
 
@@ -133,8 +134,9 @@ class PackedModel(nn.Module):
         if path.packing is Packing.NONE:
             hidden = self._run_unpacked(packed, own_logits=path.own_logits)
         else:
-            inputs = self._packed_inputs(packed, [sample.images for sample in samples], cp_slice, vision_inputs)
+            inputs, image_spans = self._packed_inputs(packed, cp_slice, vision_inputs)
             segments = AttentionSegments.of(packed.lengths, packed.prefixes if shares_prompts else None, self._device)
+            segments = replace(segments, images=image_spans)
             self.packed_layers.expect(packed.lengths)
             self._expect_routes(packed[cp_slice].routes)
             output = architecture.decoder(self.lm)(**inputs, segments=segments, cp_group=cp_group, use_cache=False)
@@ -190,14 +192,16 @@ class PackedModel(nn.Module):
         self.router_replay.routes = None if routes is None else upload(routes, self._device)
 
     def _packed_inputs(
-        self, packed: PackedBatch, images: Sequence[Images], cp_slice: slice, vision_inputs: VisionInputs | None
-    ) -> dict[str, Any]:
-        if vision_inputs:
-            return vision_inputs.inputs(upload(packed.inputs, self._device), packed.lengths, images, cp_slice)
-        return {
-            "input_ids": upload(packed.inputs[None, cp_slice], self._device),
-            "position_ids": upload(packed.positions[None, cp_slice], self._device),
-        }
+        self, packed: PackedBatch, cp_slice: slice, vision_inputs: VisionInputs | None
+    ) -> tuple[dict[str, Any], ImageSpans | None]:
+        """Returns the language model's arguments, and the images within which attention is not causal."""
+        tokens = upload(packed.inputs, self._device)
+        positions = upload(packed.positions, self._device)
+        if not vision_inputs:
+            return {"input_ids": tokens[None, cp_slice], "position_ids": positions[None, cp_slice]}, None
+        inputs, image_mask = vision_inputs.inputs(tokens, positions, packed.lengths, packed.images, cp_slice)
+        sees_whole_images = vision_inputs.family.sees_whole_images and any(packed.images)
+        return inputs, ImageSpans.of(image_mask, packed.lengths) if sees_whole_images else None
 
     def _has_plain_head(self) -> bool:
         """Whether the logits are one matrix product, with no bias and no soft cap."""

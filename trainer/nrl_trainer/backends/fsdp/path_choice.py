@@ -62,7 +62,9 @@ def _obstacle(model: PackedModel, config: BackendConfig, path: ForwardPath) -> s
 def _trial_problem(model: PackedModel, config: BackendConfig, path: ForwardPath) -> str | None:
     """Returns how the path fails on the made-up samples, or None if it is exact."""
     try:
-        gap = _gap(model, config, path)
+        gap = _gap(model, config, path, with_image=False)
+        if model.vision_inputs:
+            gap = gap.maximum(_gap(model, config, path, with_image=True))
     except _DEVICE_ERRORS:
         raise
     except _MISUSE_ERRORS as error:
@@ -76,7 +78,7 @@ def _trial_problem(model: PackedModel, config: BackendConfig, path: ForwardPath)
     return f"the {compared} of a {arrangement} sample differ from the model's own by {gap.item():.2g}"
 
 
-def _gap(model: PackedModel, config: BackendConfig, path: ForwardPath) -> Tensor:
+def _gap(model: PackedModel, config: BackendConfig, path: ForwardPath, *, with_image: bool) -> Tensor:
     """Measures how far the second sample's outputs on the path are from the model's own."""
     # The second sample is the shorter one, so that it is padded where it is not packed.
     samples = [Sample([3], Completion(list(range(4, 15)), [])), Sample([20], Completion(list(range(21, 28)), []))]
@@ -84,7 +86,7 @@ def _gap(model: PackedModel, config: BackendConfig, path: ForwardPath) -> Tensor
         samples = [replace(sample, prompt=[11, 12, 13, 14]) for sample in samples]
     vision_inputs = replace(model.vision_inputs, fewest_tokens=True) if model.vision_inputs else None
     own_inputs: dict[str, Tensor] = {}
-    if vision_inputs:
+    if vision_inputs and with_image:
         image = _test_image()
         image_tokens, own_inputs = vision_inputs.process(image)
         samples = [
@@ -96,8 +98,8 @@ def _gap(model: PackedModel, config: BackendConfig, path: ForwardPath) -> Tensor
     count = len(second.completion.tokens)
     tokens = torch.tensor([second.prompt + second.completion.tokens])
     own_inputs["input_ids"] = tokens
-    if "image_grid_thw" in own_inputs:
-        own_inputs["mm_token_type_ids"] = (tokens == model.lm.config.image_token_id).int()
+    if vision_inputs and with_image and (mask_argument := vision_inputs.family.mask_argument):
+        own_inputs[mask_argument] = (tokens == model.lm.config.image_token_id).int()
     own_inputs = {name: tensor.to(device(config.gpu)) for name, tensor in own_inputs.items()}
     expected = model.run_own_forward(own_inputs, logits=not config.is_critic)[0, -count - 1 : -1].float()
     gap: Tensor

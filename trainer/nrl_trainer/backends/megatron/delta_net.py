@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad, silu, softplus
 
+from nrl_trainer.backends.delta_rule import gated_delta_rule
 from nrl_trainer.backends.megatron import layers
 from nrl_trainer.models.megatron.description import DeltaNet
 
 
 class GatedDeltaNet(nn.Module):
-    """Each rank computes some key heads with their value heads. Each sample runs by itself, so no state passes on.
+    """Each rank computes some key heads with their value heads. No state passes from one sample to the next.
 
     For each key head, `linear_in` gives the query, the key, the values, their output gates, their write strengths and
     their time steps. `convolution` has the channels of the first three, in the same order.
@@ -43,26 +44,20 @@ class GatedDeltaNet(nn.Module):
         by_key_head = projected.view(len(projected), self._key_heads, -1)
         qkv, gates, strengths, time_steps = (part.flatten(1) for part in by_key_head.split(self._input_widths, dim=-1))
         log_decays = -self.log_decay_rate.float().exp() * softplus(time_steps.float() + self.time_step_bias)
-        by_sample = (tensor.split(segments.lengths) for tensor in (qkv, log_decays, strengths.sigmoid()))
-        outputs = torch.cat([self._run_sample(*sample) for sample in zip(*by_sample, strict=True)])
-        gated = self.output_norm(outputs).flatten(1) * silu(gates.float())
+        convolved = torch.cat([self._convolve(sample) for sample in qkv.split(segments.lengths)])
+        query, key, values = convolved.view(1, len(qkv), self._key_heads, -1).split(self._qkv_widths, dim=-1)
+        outputs = gated_delta_rule(
+            query.repeat_interleave(self._sizes.values_per_key, dim=2),
+            key.repeat_interleave(self._sizes.values_per_key, dim=2),
+            values.reshape(1, len(qkv), -1, self._sizes.value_size),
+            log_decays[None],
+            strengths.sigmoid()[None],
+            segments,
+        )
+        gated = self.output_norm(outputs[0]).flatten(1) * silu(gates.float())
         return self.linear_out(gated.to(hidden.dtype)[:, None])
 
-    def _run_sample(self, qkv: Tensor, log_decays: Tensor, strengths: Tensor) -> Tensor:
-        """Returns [token, value head, dimension]. The arguments are [token, channel] and twice [token, value head]."""
-        # Only the models that need it pay for this import.
-        from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
-
-        sizes = self._sizes
-        channels = pad(qkv.T, (sizes.kernel_size - 1, 0))
-        convolved = silu(conv1d(channels[None], self.convolution[:, None], groups=len(channels)))
-        query, key, values = convolved.mT.unflatten(-1, (self._key_heads, -1)).split(self._qkv_widths, dim=-1)
-        outputs: Tensor = torch_chunk_gated_delta_rule(
-            query.repeat_interleave(sizes.values_per_key, dim=2),
-            key.repeat_interleave(sizes.values_per_key, dim=2),
-            values.reshape(1, len(qkv), -1, sizes.value_size),
-            g=log_decays[None],
-            beta=strengths[None],
-            use_qk_l2norm_in_kernel=True,
-        )[0]
-        return outputs[0]
+    def _convolve(self, sample: Tensor) -> Tensor:
+        """Applies the causal convolution to one sample's [token, channel]."""
+        channels = pad(sample.T, (self._sizes.kernel_size - 1, 0))
+        return silu(conv1d(channels[None], self.convolution[:, None], groups=len(channels)))[0].T

@@ -12,7 +12,8 @@ from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from nrl_trainer.backends.attention import AttentionSegments, attend
+from nrl_trainer.backends.attention import attend
+from nrl_trainer.backends.attention_segments import AttentionSegments
 from nrl_trainer.backends.blockwise_attention import ScoreOptions
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.devices import upload

@@ -111,7 +111,7 @@ class ChatRenderer:
             )
         except Exception as error:  # noqa: BLE001 - a template is a program, and may raise anything
             raise UserError(one_line(f"the model's chat template refuses these messages: {error}", 400)) from None
-        return text
+        return vision.with_margins(self.processor, text) if self.processor else text
 
     def with_bos(self, text: str) -> str:
         """Returns plain text after the special tokens that the tokenizer would put before it."""

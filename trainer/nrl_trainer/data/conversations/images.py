@@ -59,7 +59,7 @@ class ImageReader:
         try:
             file = image_files.read(source, folder)
             picture = vision.decode_image(file)
-            patch_count = self._processor.image_processor.get_number_of_image_patches(picture.height, picture.width, {})
+            patch_count = vision.patch_count(self._processor, picture)
             if patch_count not in self._tokens_by_patch_count:
                 self._tokens_by_patch_count[patch_count] = vision.process_image(self._processor, picture)[0]
         except UserError as error:

@@ -16,7 +16,7 @@ from nrl_trainer import debugging
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
-from nrl_trainer.engines.vllm import images, model_folder
+from nrl_trainer.engines.vllm import images, model_folder, released_layout
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
@@ -61,11 +61,13 @@ class VllmEngine:
         if config.rollout.quantization:
             options |= _fp8_options()
         hf_config = config.read_hf_config()
-        has_vision = hf_config.model_type in vision.FAMILIES
-        if has_vision:
-            options |= images.OPTIONS | {"skip_mm_profiling": not config.gpu}
+        processor = vision.processor_of(config.model_path)
+        if processor:
+            options |= images.options(vision.FAMILIES[hf_config.model_type], config.gpu)
         elif architecture.is_multimodal(hf_config):
             options["language_model_only"] = True
+        if hf_config.model_type in released_layout.MODEL_TYPES:
+            options["load_format"] = released_layout.LOAD_FORMAT
         options |= config.rollout.engine_args or {}
         if tokenizer_folder := config.write_tokenizer():
             self._tokenizer_folder = tokenizer_folder
@@ -76,7 +78,7 @@ class VllmEngine:
             options |= _lora_options(config.lora, meta_model)
             adapter_weights = lora.inject(config.lora, meta_model)
         model_path = config.model_path
-        if config_document := model_config.edited_document(model_path, config.load_options):
+        if config_document := model_folder.config_for_vllm(model_path, config.load_options):
             self._model_folder = model_folder.create(model_path, config_document)
             model_path = self._model_folder.name
         if model_config.dequantizes(config.model_path, config.load_options):
@@ -86,7 +88,9 @@ class VllmEngine:
         except (TypeError, ValueError) as error:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
-        self._image_prompts = images.ImagePrompts(self._llm, hf_config.image_token_id) if has_vision else None
+        self._image_prompts = None
+        if processor:
+            self._image_prompts = images.ImagePrompts(self._llm, processor.image_token_id, hf_config.image_token_id)
         self._records_routes_itself = config.reports_routes and not config.gpu
         if self._records_routes_itself:
             self._llm.collective_rpc("record_routes")

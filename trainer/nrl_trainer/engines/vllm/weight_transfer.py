@@ -15,9 +15,10 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 
 from nrl_api.errors import UserError
 from nrl_api.spec.training import Lora
-from nrl_trainer.engines.vllm import dequantizing_loader
+from nrl_trainer.engines.vllm import loaders
 from nrl_trainer.engines.vllm.fp8 import Fp8Layers
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
+from nrl_trainer.engines.vllm.released_layout import as_released
 from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource, WeightReceiver
@@ -80,18 +81,20 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         """Copies a bucket into vLLM's model, whose own loader takes this worker's shard of each weight."""
         if self.adapter:
             return self.adapter.receive(weights)
-        if self._fp8_layers:  # vLLM keeps a layer's weights until all have come, and the next bucket overwrites these.
-            weights = {name: weight.clone() for name, weight in weights.items()}
+        # In FP8, vLLM keeps a layer's weights until all have come, and the next bucket overwrites these.
         # GPT-OSS's loader zeroes a bias where it lies, and other workers may map the same bucket.
-        weights = {name: weight.clone() if name.endswith("bias") else weight for name, weight in weights.items()}
-        loaded: Iterable[str] = self.model.load_weights(weights.items())
+        weights = {
+            name: weight.clone() if self._fp8_layers or name.endswith("bias") else weight
+            for name, weight in weights.items()
+        }
+        loaded: Iterable[str] = self.model.load_weights(as_released(self.model_config.hf_config, weights.items()))
         return loaded
 
 
 class WorkerExtension:
     """Methods that vLLM adds to each worker, and that `VllmEngine` calls by name through `collective_rpc`.
 
-    Naming it to vLLM also has each worker import this module, and so register the transfer backend and the loader.
+    Naming it to vLLM also has each worker import this module, and so register the transfer backend and the loaders.
     """
 
     weight_transfer_engine: _WeightTransfer
@@ -113,5 +116,5 @@ class WorkerExtension:
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, _WeightTransfer)
-dequantizing_loader.register()
+loaders.register()
 keep_the_usual_kernels_for_experts()

@@ -26,7 +26,7 @@ URI = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
 WHAT = {"type": "text", "text": "what?"}
 
 
-@pytest.fixture(scope="module", params=["qwen3_vl", pytest.param("idefics3", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["qwen3_vl", "gemma3", pytest.param("idefics3", marks=pytest.mark.slow)])
 def path(request, tmp_path_factory):
     return vision_models.build(tmp_path_factory.mktemp("vision"), request.param)
 
@@ -120,6 +120,7 @@ def test_both_sides_of_a_pair_have_the_image(read, stock):
     assert [(side.prompt, side.images) for side in pair.samples] == [(stock.prompt((PNG,)), (PNG,))] * 2
 
 
+@pytest.mark.parametrize("path", ["qwen3_vl", pytest.param("idefics3", marks=pytest.mark.slow)], indirect=True)
 def test_the_fingerprint_and_the_cache_notice_a_changed_image(read, stock, tmp_path):
     rows = [{"prompt": "what?", "image": "a.png"}, {"prompt": "what?"}]
     small = picture(3, (32, 8))

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
+from torch.nn.functional import conv1d, gelu, linear, scaled_dot_product_attention, silu
 
 from nrl_api.errors import UserError
 
@@ -64,8 +64,8 @@ class _RequestBatch:
     tokens: Tensor  # [request, new token]: its row in the query.
     longest: int
     positions: Tensor  # [request, new token]: the position of each in its sequence.
-    window: int
-    _biases: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+    last_visible: Tensor  # The same shape: the position of the last token that each one sees.
+    _biases: dict[tuple[int, int, int, int], Tensor] = field(default_factory=dict)
     _rows: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
 
     def rows(self, block_table: Tensor, kv_heads: int, block_size: int) -> Tensor:
@@ -79,19 +79,18 @@ class _RequestBatch:
             self._rows[key] = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
         return self._rows[key]
 
-    def bias(self, kv_heads: int, group: int, width: int, dtype: torch.dtype) -> Tensor:
-        """The causal mask, as [request × head, head of the group × new token, cached token]. All layers share it."""
-        key = (kv_heads, group, width)
+    def bias(self, kv_heads: int, group: int, width: int, window: int, dtype: torch.dtype) -> Tensor:
+        """The mask, as [request × head, head of the group × new token, cached token]. Layers share it."""
+        key = (kv_heads, group, width, window)
         if key not in self._biases:
-            age = self.positions.repeat(1, group).repeat_interleave(kv_heads, 0)[:, :, None] - torch.arange(width)
-            masked = (age < 0) | (age >= self.window)
+            bounds = torch.stack([self.positions + 1 - window, self.last_visible])
+            first, last = bounds.repeat(1, 1, group).repeat_interleave(kv_heads, 1)[..., None]
+            masked = (torch.arange(width) < first) | (torch.arange(width) > last)
             self._biases[key] = torch.zeros(masked.shape, dtype=dtype).masked_fill_(masked, -torch.inf)
         return self._biases[key]
 
 
-def plan_attention(
-    *, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object
-) -> list[_RequestBatch]:
+def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, **_: object) -> list[_RequestBatch]:
     """Groups the requests. vLLM calls this once for each forward pass, and hands the result to each `attend`."""
     new_tokens = query_start_loc.diff()
     batches = []
@@ -99,11 +98,18 @@ def plan_attention(
         (requests,) = torch.where(new_tokens == count)
         lengths = seq_lens[requests].long()
         steps = torch.arange(count)
-        longest = int(lengths.max())
-        window = sliding_window_size if sliding_window_size > 0 else longest
         tokens = query_start_loc[requests, None].long() + steps
-        batches.append(_RequestBatch(requests, tokens, longest, lengths[:, None] - count + steps, window))
+        positions = lengths[:, None] - count + steps
+        batches.append(_RequestBatch(requests, tokens, int(lengths.max()), positions, positions.clone()))
     return batches
+
+
+def show_whole_images(batches: list[_RequestBatch], images: dict[int, list[tuple[int, int]]]) -> None:
+    """Lets each image's tokens see its last one. `images` has the first and last position of each, by request."""
+    for batch in batches:
+        for request, positions, last_visible in zip(batch.requests, batch.positions, batch.last_visible, strict=True):
+            for first, last in images.get(int(request), ()):
+                last_visible[(first <= positions) & (positions <= last)] = last
 
 
 def attend(
@@ -116,6 +122,7 @@ def attend(
     scale: float,
     scheduler_metadata: list[_RequestBatch],
     causal: bool,
+    sliding_window: int,
     softcap: float,
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
@@ -137,7 +144,8 @@ def attend(
         )
         # The heads that share keys are stacked as rows of one query, so the keys need no copies.
         stacked = query[tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
-        bias = batch.bias(kv_heads, group, keys.shape[1], query.dtype)
+        window = sliding_window if sliding_window > 0 else batch.longest
+        bias = batch.bias(kv_heads, group, keys.shape[1], window, query.dtype)
         if softcap or s_aux is not None:
             scores = torch.bmm(stacked, keys.mT).float() * scale
             if softcap:
@@ -163,6 +171,22 @@ def attend_to_latents(
     latents = cache[used_blocks.long()].flatten(1, 2).masked_fill_(is_unwritten[:, :, None], 0)
     scores = (torch.bmm(query, latents.mT) * scale).masked_fill_(is_unwritten[:, None], -torch.inf)
     output.copy_(torch.bmm(scores.softmax(-1), latents[..., : output.shape[-1]]))
+
+
+def convolve_next_token(
+    inputs: Tensor,
+    cache: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    slots: Tensor,
+    *_: object,
+) -> Tensor:
+    """Decodes in a causal convolution. `inputs` is [request, channel], and `cache` [slot, channel, earlier token]."""
+    window = torch.cat([cache[slots].to(inputs.dtype), inputs[:, :, None]], dim=-1)
+    cache[slots] = window[:, :, 1:].to(cache.dtype)
+    convolved = conv1d(window, weight[:, None], bias, groups=len(weight))[:, :, 0]
+    return silu(convolved) if activation else convolved
 
 
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:

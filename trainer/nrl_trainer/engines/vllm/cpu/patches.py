@@ -61,6 +61,7 @@ def install() -> None:
     del _custom_ops.causal_conv1d_weight_pack
     native_ops = {
         "init_cpu_memory_env": lambda _nodes: None,
+        "causal_conv1d_update_cpu_vec": kernels.convolve_next_token,
         "cpu_fused_moe": kernels.mix_experts,
         "prepack_moe_weight": lambda weight, packed, _instruction_set: packed.copy_(weight),
         "fused_gumbel_argmax": kernels.sample,
@@ -71,9 +72,39 @@ def install() -> None:
     for name, kernel in native_ops.items():
         setattr(torch.ops._C, name, kernel)
 
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
     CPUModelRunner.sample_tokens = _without_generators_in_prefill(CPUModelRunner.sample_tokens)
+    CPUAttentionMetadataBuilder.build = _with_whole_images(CPUAttentionMetadataBuilder.build)
+    CPURouter.__init__ = _with_one_group(CPURouter.__init__)
+
+
+def _with_whole_images(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Hands on where attention is not causal, as within Gemma 3's images. vLLM's backend for a CPU drops that."""
+
+    def build_metadata(builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+        metadata = build(builder, common_prefix_len, common_attn_metadata, **options)
+        images = common_attn_metadata.mm_req_doc_ranges
+        if images and any(images.values()):
+            kernels.show_whole_images(metadata.scheduler_metadata, images)
+        return metadata
+
+    return build_metadata
+
+
+def _with_one_group(initialize: Callable[..., None]) -> Callable[..., None]:
+    """Makes one group of all experts where a router has a bias or a sigmoid. On a CPU, only groups get those."""
+
+    def initialize_router(router: Any, *arguments: Any, **options: Any) -> None:
+        initialize(router, *arguments, **options)
+        has_own_way = router.use_grouped_topk or router.custom_routing_function or router.scoring_func == "sqrtsoftplus"
+        if not has_own_way and (router.e_score_correction_bias is not None or router.scoring_func == "sigmoid"):
+            router.use_grouped_topk = True
+            router.num_expert_group = router.topk_group = 1
+
+    return initialize_router
 
 
 def _without_generators_in_prefill(sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
