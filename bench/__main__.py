@@ -22,6 +22,8 @@ BENCHMARKS = {
     "launch": "launch:measure",
     "preflight": "launch:preflight",
     "plugin": "plugin:measure",
+    "rollouts": "rollouts:cost",
+    "search": "rollouts:search",
     "curves": "curves:measure",
 }
 

@@ -19,6 +19,7 @@ from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.stored_rollouts.rows import GeneratedRows
 
 _BUFFER_POLL_SECONDS = 1
 
@@ -61,10 +62,16 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
                 rollouts.submit(new_request)
             request = run.prompt_queue.pop(builder.cursor)
             groups = wait_for_rollouts(run, rollouts, request, version)
-        with stopwatch.phase("score"), run.watchdog.interruptible():
-            scored_groups = rollouts.score(request, groups, run.trainer_state(version))
-        builder.add(scored_groups)
+        builder.add(score(run, rollouts, request, groups, version, stopwatch), generated=groups)
     return builder.build()
+
+
+def score(
+    run: Run, rollouts: RolloutManager, request: RolloutRequest, groups: list[Group], version: int, stopwatch: Stopwatch
+) -> list[Group]:
+    """Returns the groups with their rewards, and without what could not be scored."""
+    with stopwatch.phase("score"), run.watchdog.interruptible():
+        return rollouts.score(request, groups, run.trainer_state(version))
 
 
 def wait_for_rollouts(run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int) -> list[Group]:
@@ -120,14 +127,20 @@ def evaluate(run: Run, step: int) -> None:
         if run.rollouts:
             prompts = run.inputs.data.eval_prompts[eval_set.name]
             groups = []
+            num_generated = 0
             for request in evaluation.rollout_requests(run.spec, eval_set, prompts):
-                groups += generate_with_newest_weights(run, run.rollouts, request, step, stopwatch)
+                generated = generate_with_newest_weights(run, run.rollouts, request, step, stopwatch)
+                scored = score(run, run.rollouts, request, generated, step, stopwatch)
+                run.rollout_writer.add(GeneratedRows(step, "eval", generated, scored, first_group_index=num_generated))
+                num_generated += len(generated)
+                groups += scored
             results = definitions.evaluation_metrics(groups, len(prompts), eval_set, run.spec)
         else:
             results = evaluation.supervised_metrics(run, eval_set, stopwatch)
         metrics |= {f"eval/{eval_set.name}/{name}": value for name, value in results.items()}
     if run.rollouts:
         run.rollouts.offload_engines()
+    run.rollout_writer.flush()  # An evaluation that has its metrics is not repeated.
     run.metrics_writer.add_evaluation(step, metrics)
     run.reporter.evaluation(step, run.metrics_writer.evaluations)
 
@@ -135,14 +148,12 @@ def evaluate(run: Run, step: int) -> None:
 def generate_with_newest_weights(
     run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int, stopwatch: Stopwatch
 ) -> list[Group]:
-    """Returns scored groups that measure the trainer's weights, and are not learned from."""
+    """Returns groups that measure the trainer's weights, and are not learned from."""
     with stopwatch.phase("sync"):
         rollouts.update_weights(version, allow_stale=False)
     with stopwatch.phase("generate"):
         rollouts.submit(request)
-        groups = wait_for_rollouts(run, rollouts, request, version)
-    with stopwatch.phase("score"), run.watchdog.interruptible():
-        return rollouts.score(request, groups, run.trainer_state(version))
+        return wait_for_rollouts(run, rollouts, request, version)
 
 
 def save_if_due(run: Run, stopwatch: Stopwatch) -> None:

@@ -2255,6 +2255,14 @@ spec:
                     type: object
                     description: Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`.
                     x-kubernetes-preserve-unknown-fields: true
+                  storeCompletions:
+                    type: boolean
+                    description: Unless this is false, `rollouts/` in the run directory gets a row for each completion.
+                  maxStoredSize:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: Past this size, the oldest files of `rollouts/` are removed. Defaults to 10Gi.
                   weightSync:
                     type: object
                     properties:
@@ -3618,6 +3626,12 @@ spec:
             - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engineArgs
+            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.storeCompletions
+            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.maxStoredSize
             - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rewards
@@ -3860,6 +3874,12 @@ spec:
             - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.engineArgs
+            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.storeCompletions
+            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.maxStoredSize
             - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no completions; remove it
               fieldPath: .cluster.rollout
@@ -3972,6 +3992,14 @@ spec:
                 ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engineArgs
+            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.storeCompletions
+            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.maxStoredSize
             - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it

@@ -27,6 +27,7 @@ _RESERVED_ENGINE_ARGS = {
     ("moe_backend",): "weights are updated in place, so they must keep their form",
     ("weight_transfer_config", "worker_extension_cls", "enable_sleep_mode"): "nrl sets it for the weight sync",
 }
+DEFAULT_STORED_SIZE = "10Gi"
 _COLOCATED_ENGINES_SLEEP = "engines that share GPUs sleep while the trainer learns"
 
 
@@ -104,6 +105,14 @@ class Rollout(Strict):
     )
     engine_args: Annotated[dict[str, JsonValue] | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None, description="Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`."
+    )
+    store_completions: Annotated[bool | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None,
+        description="Unless this is false, `rollouts/` in the run directory gets a row for each completion.",
+    )
+    max_stored_size: Annotated[Size | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None,
+        description=f"Past this size, the oldest files of `rollouts/` are removed. Defaults to {DEFAULT_STORED_SIZE}.",
     )
     weight_sync: Annotated[WeightSync, UsedBy.TRAIN_WORKERS] = Field(
         default_factory=WeightSync, description="Says how new weights reach the engines."

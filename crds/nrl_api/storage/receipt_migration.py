@@ -5,10 +5,10 @@ import json
 import re
 from pathlib import Path
 
-from nrl_api.storage import fs
+from nrl_api.storage import fs, rollouts
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.checkpoints import identity_of
-from nrl_api.storage.ownership import TAIL_BYTES, OwnedFiles
+from nrl_api.storage.ownership import TAIL_BYTES, OwnedFiles, tail_of
 from nrl_api.storage.records import RunRecord
 
 _CHECKPOINT_FOLDER = re.compile(r"step-(\d+)((\.\d+)?\.partial)?")
@@ -95,6 +95,9 @@ def _adopt_trainers_files(owned: OwnedFiles, *, has_exported: bool) -> None:
         owned.adopt_folder(path, _CHECKPOINT_FILES)
         if identity := identity_of(path):
             owned.identify(path, identity)
+    for file in rollouts.list_files(root / "rollouts"):
+        if rollouts.FORMAT_KEY.encode() in tail_of(file.path, file.size):
+            owned.adopt_file(file.path)
     _adopt_samples(owned, after=min((int(folder[1]) for folder in folders), default=0))
 
 

@@ -5,6 +5,7 @@ attempt          the number of the newest attempt, which fences off all earlier 
 metrics.jsonl    a row for each step, as evaluations.jsonl has one for each evaluation
 checkpoints/     see `CheckpointStore`, whose `commit` makes a checkpoint count
 model/           the exported weights
+rollouts/        a row for each completion; see `rollouts.py`
 samples/, logs/, traces/, code/
 .nrl/            receipts, and nrl's own copies of the files whose names a user's program might take
 """
@@ -70,6 +71,7 @@ class RunDirectory:
         self._record = self.path / "run.yaml"
         self._attempt_file = self.path / "attempt"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.rollouts = self.path / "rollouts"
         self._samples = self.path / "samples"
 
     def record(self) -> RunRecord | None:

@@ -36,6 +36,7 @@ class TrainingBatch:
     critic: list[EpisodeSamples]  # The same episodes, or none if there is no critic.
     metrics: dict[str, float]
     group_indices: list[int]  # For each of those episodes, the index of its group.
+    mean_advantages: list[float]  # Over the tokens of each episode of the groups, even one that is masked.
 
 
 def build_training_batch(
@@ -98,7 +99,8 @@ def build_training_batch(
         if values:
             targets = returns(token_rewards[index], values[index], algorithm.discount, algorithm.gae_lambda)
             critic.append(_episode_samples(episode, old_values=values[index], returns=targets))
-    return TrainingBatch(policy, critic, metrics, group_indices)
+    mean_advantages = [sum(by_token) / len(by_token) for by_token in advantages]
+    return TrainingBatch(policy, critic, metrics, group_indices, mean_advantages)
 
 
 def with_loss_weights(

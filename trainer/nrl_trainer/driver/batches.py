@@ -4,6 +4,7 @@ Nothing here changes the training state, so a stop may come at any time.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nrl_trainer.checkpointing.train_state import TrainState
@@ -23,6 +24,8 @@ class Batch:
     groups: list[Group] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)  # If there are groups too, these are the expert's rows.
     metrics: dict[str, float] = field(default_factory=dict)
+    generated: list[Group] = field(default_factory=list)  # All that the engines made for the step, before scoring.
+    scored: list[Group] = field(default_factory=list)  # Also those that `algorithm.sampling` has left out.
 
     @property
     def tokens(self) -> int:
@@ -87,6 +90,7 @@ class BatchBuilder:
         self._state = state
         self._spec = inputs.spec
         self._batch_size = inputs.spec.training.batch_size
+        self._generated: list[Group] = []
         self._drawn: list[Group] = []
         self._kept: list[Group] = []
         self._rounds = 0
@@ -102,8 +106,9 @@ class BatchBuilder:
         max_rounds = 1 if algorithm.sampling == "all" else algorithm.max_rounds
         return len(self._kept) < self._batch_size and self._rounds < max_rounds
 
-    def add(self, groups: list[Group]) -> None:
-        """Takes one round's scored groups."""
+    def add(self, groups: list[Group], generated: Sequence[Group] = ()) -> None:
+        """Takes one round's scored groups. If this run has generated them, it also takes them as they were before."""
+        self._generated += generated
         keeps = self._inputs.algorithm_fns.sampling
         for group in groups:
             rewards = group.rewards_by(self._spec.algorithm.filter_metric, "spec.algorithm.filterMetric")
@@ -117,7 +122,7 @@ class BatchBuilder:
         if self._spec.algorithm.sampling != "all" and len(self._kept) < self._batch_size:
             log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(self._kept), self._rounds)
         groups = (self._kept or self._drawn)[: self._batch_size]
-        return Batch(self.cursor, groups, self._expert_examples(groups), self._metrics())
+        return Batch(self.cursor, groups, self._expert_examples(groups), self._metrics(), self._generated, self._drawn)
 
     def _metrics(self) -> dict[str, float]:
         """Returns the metrics of all that was drawn, be it kept or not."""

@@ -46,6 +46,7 @@ class StepResult:
     metrics: dict[str, float]
     policy_updates: int = 0
     critic_updates: int | None = None  # None if the step did not train a critic.
+    advantages: Sequence[float] = ()  # In RL, the mean of each episode.
 
 
 @dataclass(frozen=True)
@@ -135,14 +136,14 @@ class Learner:
         num_policy_updates = 0 if lr is None else self._count_applied(policy_updates, "policy")
         metrics = _mean_metrics(policy_updates, 0 if lr is None else lr) | batch.metrics
         if not critic_updates:
-            return StepResult(metrics, num_policy_updates)
+            return StepResult(metrics, num_policy_updates, advantages=batch.mean_advantages)
         num_critic_updates = self._count_applied(critic_updates, "critic")
         critic_metrics = _mean_metrics(critic_updates, 0)
         metrics["skippedUpdates"] += critic_metrics["skippedUpdates"]
         for name, value in critic_metrics.items():
             if name in _CRITIC_METRIC_NAMES:
                 metrics[_CRITIC_METRIC_NAMES[name]] = value
-        return StepResult(metrics, num_policy_updates, num_critic_updates)
+        return StepResult(metrics, num_policy_updates, num_critic_updates, batch.mean_advantages)
 
     def _update_critic(self, episodes: Sequence[EpisodeSamples]) -> UpdateResult:
         critic = self.spec.algorithm.critic

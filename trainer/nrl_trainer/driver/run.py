@@ -28,6 +28,8 @@ from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming.resume_points import ResumePoint
 from nrl_trainer.rewards.protocol import TrlTrainerState
 from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.stored_rollouts.rows import GeneratedRows
+from nrl_trainer.stored_rollouts.writer import RolloutWriter
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Run:
         directory: RunDirectory,
         reporter: Reporter,
         metrics_writer: MetricsWriter,
+        rollout_writer: RolloutWriter,
         watchdog: Watchdog,
         state: TrainState,
         *,
@@ -57,6 +60,7 @@ class Run:
         self.directory = directory
         self.reporter = reporter
         self.metrics_writer = metrics_writer
+        self.rollout_writer = rollout_writer
         self.watchdog = watchdog
         self.rollouts = rollouts  # None if the run has no engines.
         self.learner = learner  # None if it has no train workers.
@@ -171,12 +175,15 @@ class Run:
         metrics["tokensPerSecondPerGpu"] = metrics["tokens"] / metrics["stepSeconds"] / num_gpus
         metrics |= self._gpu_metrics.take()
         self.metrics_writer.add(self.step, metrics, definitions.sample_records(batch.groups, self.spec))
+        rows = GeneratedRows(self.step, "train", batch.generated, batch.scored, batch.groups, result.advantages)
+        self.rollout_writer.add(rows)
         self.reporter.set_total_steps(self.total_steps)
         self.reporter.step(self.metrics_writer.rows, state.trained_seconds)
         self._workers_match_state = True
 
     def save(self, *, wait: bool) -> None:
         """Begins a checkpoint of the last finished step. A run that does not learn resumes from its metrics alone."""
+        self.rollout_writer.flush()
         if not self.checkpointer:
             self.metrics_writer.flush()
             return

@@ -36,6 +36,7 @@ from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import Sampler
 from nrl_trainer.rollout.single_turn import SingleTurnSampler
 from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
+from nrl_trainer.stored_rollouts.writer import RolloutWriter
 
 _CODE_POLL_SECONDS = 0.1
 
@@ -93,6 +94,9 @@ def start_run(
     elif spec.mode == "generate":
         directory.rewind(state.step)
     metrics_writer = MetricsWriter(directory, job_config.attempt, directory.metrics(), directory.evaluations())
+    with explaining_storage_errors(directory):
+        rollout_writer = RolloutWriter(spec, directory, job_config.attempt)
+        rollout_writer.rewind(state.step, [int(row["step"]) for row in metrics_writer.evaluations])
     if inputs.buffer and spec.mode != "learn":
         inputs.buffer.begin(inputs.model.vocabulary_digest, state.step)
 
@@ -111,6 +115,7 @@ def start_run(
         directory,
         reporter,
         metrics_writer,
+        rollout_writer,
         watchdog,
         state,
         rollouts=rollouts,

@@ -131,6 +131,7 @@ VALUES = {
     "rollout.weightSync.method": "checkpoint",
     "training.parallelism": 2,
     "rollout.weightSync.bucketSize": "1Mi",
+    "rollout.maxStoredSize": "1Mi",
     "monitors.wandb.url": "https://example.com",
     "monitors.mlflow.url": "https://example.com",
     "algorithm.name": "rloo",

@@ -5,6 +5,7 @@ from itertools import cycle
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pandas
 import pytest
 import ray
 
@@ -23,6 +24,7 @@ from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.single_turn import SingleTurnSampler
 from nrl_trainer.samples import SamplingFilter
+from nrl_trainer.stored_rollouts.writer import RolloutWriter
 from tests.support.trainer.checking import checked_inputs
 from tests.support.trainer.workflow_bench import ScriptedRouter
 
@@ -104,6 +106,7 @@ class Driver:
             directory,
             Mock(),
             writer,
+            RolloutWriter(spec, directory, 1),
             FakeWatchdog(),
             state,
             rollouts=rollouts,
@@ -277,3 +280,21 @@ def test_after_a_failed_sync_the_run_does_not_save(driver):
     with pytest.raises(ConnectionError):
         driver.train()
     assert not driver.run.can_save
+
+
+def test_every_completion_is_stored_with_its_advantage_by_the_time_of_a_checkpoint(tmp_path, project):
+    held_out = {"eval": [{"name": "held", "path": str(project / "sums.jsonl")}]}
+    driver = Driver(tmp_path, project, data=held_out, algorithm={"groupSize": 2, "sampling": "dynamic", "maxRounds": 2})
+    at_checkpoint = []
+    driver.after["save 2"] = lambda: at_checkpoint.append(pandas.read_parquet(tmp_path / "rollouts"))
+    driver.train()
+    (rows,) = at_checkpoint
+    training = rows[rows["split"] == "train"]
+    # All rewards are equal, so each step draws two rounds of two prompts, and learns from the first round.
+    assert list(training["step"]) == [1] * 8 + [2] * 8
+    assert list(training["advantage"].isna()) == ([False] * 4 + [True] * 4) * 2
+    assert training["row_id"].nunique() == 8
+    assert training["reward"].mean() == pytest.approx(driver.column("reward")[0])
+    evaluation = rows[rows["split"] == "eval"]
+    assert set(evaluation["source"]) == {"held"}
+    assert list(evaluation["row_id"]) == list(range(len(driver.run.inputs.data.eval_prompts["held"])))

@@ -1,0 +1,1 @@
+"""Keeps every completion in the run directory's `rollouts/`, as Parquet files that a thread writes."""
