@@ -18,6 +18,8 @@ _END_STEPS = 3  # The mean of so many steps stands for each end of a curve.
 
 def measure() -> Iterator[Measurement]:
     for preset in ONLINE:
+        if preset == "distill":  # Its example has no reward.
+            continue
         curve = _train(_EXAMPLES / f"{preset.replace('+', '-plus')}.yaml")
         first = fmean(curve[:_END_STEPS])
         last = fmean(curve[-_END_STEPS:])

@@ -16,7 +16,8 @@ from nrl_api.rlrun import RLRun, model_for
 from nrl_api.schema import yaml_text
 from nrl_api.schema.base import Json
 from nrl_api.schema.validation import Fault, faults_in
-from nrl_api.spec.presets import PRESETS
+from nrl_api.spec.presets import PRESETS, TEACHER_ALONE
+from nrl_api.spec.teachers import HAS_TRAINING_REWARDS
 from nrl_api.spec.training import LORA_LEARNING_RATE
 
 _ALGORITHM = SPEC / "algorithm"
@@ -54,7 +55,9 @@ class FormState:
     def default(self, field: FormField) -> Any:
         """Returns what the field is if left unset, which may depend on the algorithm's preset or on LoRA."""
         if _ALGORITHM.contains(field.place):
-            preset = PRESETS.get(str(self.get(_ALGORITHM / "name")), {})
+            name = str(self.get(_ALGORITHM / "name"))
+            is_teacher_alone = name == "distill" and not HAS_TRAINING_REWARDS.holds(self.get(SPEC))
+            preset = TEACHER_ALONE if is_teacher_alone else PRESETS.get(name, {})
             preset_value = _value_at(preset, field.place[len(_ALGORITHM.place) :])
             if preset_value is not None:
                 return preset_value

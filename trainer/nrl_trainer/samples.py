@@ -21,8 +21,26 @@ class SamplingFilter:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """Has an engine return its log-probs of some of a prompt's own tokens, and sample nothing."""
+
+    positions: list[int]
+    top_k: int = 0  # It also returns this many of the likeliest tokens at each position.
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """A model's log-probs of given tokens, at a temperature of 1. The arrays are plain bytes, as in `Routes`."""
+
+    logprobs: list[float]
+    top_k: int = 0
+    top_tokens: bytes = field(default=b"", repr=False)  # In int32, as [token, top_k].
+    top_logprobs: bytes = field(default=b"", repr=False)  # In float32, likewise.
+
+
+@dataclass(frozen=True)
 class Request:
-    """What an engine needs to sample one completion."""
+    """What an engine needs to sample one completion, or to score given tokens."""
 
     prompt: list[int]
     seed: int
@@ -32,6 +50,7 @@ class Request:
     stop: tuple[str, ...] = ()  # In addition to `rollout.stop`.
     images: Images = ()
     eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
+    scoring: Scoring | None = None  # The result is then an empty completion with `scores`.
 
 
 @dataclass(frozen=True)
@@ -70,6 +89,7 @@ class Completion:
     sampling_filter: SamplingFilter | None = None  # None if it was sampled from all tokens.
     # For each token, how many tokens that filter kept. It is 0 where the engine has not counted them.
     kept_counts: list[int] | None = None
+    scores: TokenScores | None = None  # A teacher's, of the tokens that are learned.
 
     @property
     def num_loss_tokens(self) -> int:

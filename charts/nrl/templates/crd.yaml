@@ -176,6 +176,7 @@ spec:
                     - rloo
                     - reinforce++
                     - ppo
+                    - distill
                     - sft
                     - dpo
                     type: string
@@ -189,9 +190,9 @@ spec:
                   advantage:
                     type: string
                     maxLength: 200
-                    pattern: ^(group-normalized|group-centered|leave-one-out|leave-one-out-normalized|batch-normalized|gae|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    pattern: ^(group-normalized|group-centered|leave-one-out|leave-one-out-normalized|batch-normalized|gae|none|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
                     description: 'The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, `leave-one-out-normalized`,
-                      `batch-normalized`, `gae`, or `module:function`.'
+                      `batch-normalized`, `gae`, `none` (only a teacher is learned from), or `module:function`.'
                   loss:
                     type: string
                     maxLength: 200
@@ -401,6 +402,24 @@ spec:
                         minimum: 0
                         description: The number of first RL steps in which only the critic learns.
                     description: The value model of ppo.
+                  teacher:
+                    type: string
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    description: The one of `auxiliaryModels` that the policy is distilled from. `distill` needs one, and
+                      any RL algorithm may have one besides its rewards.
+                  teacherTopK:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    description: Learns the teacher's probabilities of this many likeliest tokens at each position. By default,
+                      only the sampled token's counts, as its advantage.
+                  teacherWeight:
+                    type: number
+                    maximum: 1000
+                    exclusiveMinimum: true
+                    description: The weight of the teacher's term beside the rewards'. Defaults to 1.
+                    minimum: 0
                   beta:
                     type: number
                     maximum: 1000
@@ -414,64 +433,68 @@ spec:
                     description: The share of DPO's pairs that are assumed to be labelled the wrong way round.
                 x-kubernetes-validations:
                 - rule: '!((self.?groupSize.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .groupSize
                 - rule: '!((self.?advantage.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .advantage
                 - rule: '!((self.?clip.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                    "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .clip
                 - rule: '!((self.?kl.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                    "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .kl
                 - rule: '!((self.?entropyBonus.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .entropyBonus
                 - rule: '!((self.?updates.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                    "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .updates
                 - rule: '!((self.?sampling.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .sampling
                 - rule: '!((self.?maxRounds.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .maxRounds
                 - rule: '!((self.?discount.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .discount
                 - rule: '!((self.?overlongPenalty.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .overlongPenalty
                 - rule: '!((self.?maskCutOff.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .maskCutOff
                 - rule: '!((self.?expert.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                    "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .expert
                 - rule: '!((self.?importanceSampling.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .importanceSampling
                 - rule: '!((self.?importanceCap.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                    "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
                   message: is only for an RL algorithm
                   fieldPath: .importanceCap
+                - rule: '!((self.?teacher.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo", "distill"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .teacher
                 - rule: '!((self.?aggregation.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
-                    "cispo", "rloo", "reinforce++", "ppo", "sft"]))'
-                  message: is only for grpo, dapo, gspo, dr-grpo, cispo, rloo, reinforce++, ppo or sft
+                    "cispo", "rloo", "reinforce++", "ppo", "distill", "sft"]))'
+                  message: is only for grpo, dapo, gspo, dr-grpo, cispo, rloo, reinforce++, ppo, distill or sft
                   fieldPath: .aggregation
                 - rule: '!((self.?gaeLambda.hasValue()) && !(self.?name.orValue("") in ["ppo"]))'
                   message: is only for ppo
@@ -490,7 +513,7 @@ spec:
                   message: the loss reinforce has no ratio to clip
                   fieldPath: .clip
                 - rule: '!((self.?maxRounds.hasValue()) && ((self.?sampling.orValue("") in ["all"]) || (!(self.?sampling.hasValue())
-                    && (self.?name.orValue("") in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo"]))))'
+                    && (self.?name.orValue("") in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "distill"]))))'
                   message: needs a sampling that leaves groups out
                   fieldPath: .maxRounds
                 - rule: '!((self.?roundSize.hasValue()) && ((self.?sampling.orValue("") in ["all"]) || (!(self.?sampling.hasValue())
@@ -503,7 +526,7 @@ spec:
                   fieldPath: .filterMetric
                 - rule: '!((self.?discount.hasValue()) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
                     "leave-one-out", "leave-one-out-normalized"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("")
-                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
+                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "distill"]))))'
                   message: needs an advantage for each token, such as batch-normalized or gae
                   fieldPath: .discount
                 - rule: '!((((((self.?kl.?estimator.hasValue()) || (self.?kl.?inReward.hasValue())) || (self.?kl.?limit.hasValue()))
@@ -536,13 +559,14 @@ spec:
                   message: 'gae needs the critic of name: ppo'
                   fieldPath: .advantage
                 - rule: '!((self.?name.orValue("") in ["ppo"]) && (self.?advantage.orValue("") in ["group-normalized", "group-centered",
-                    "leave-one-out", "leave-one-out-normalized", "batch-normalized"]))'
+                    "leave-one-out", "leave-one-out-normalized", "batch-normalized", "none"]))'
                   message: would leave the critic unused; use gae, or another algorithm
                   fieldPath: .advantage
-                - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
+                - rule: '!((((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
                     in ["ppo", "reinforce++"]))) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
                     "leave-one-out", "leave-one-out-normalized"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("")
-                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
+                    in ["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "distill"])))) && ((self.?advantage.hasValue())
+                    || (self.?name.orValue("distill") != "distill")))'
                   message: must be 2 or more, since this advantage compares a prompt's completions
                   fieldPath: .groupSize
                 - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
@@ -893,6 +917,11 @@ spec:
                               : b.name)))'
                             message: each name may be given once; give each its own label
                           description: The rewards for this source's rows, in place of `spec.rewards`.
+                        teacher:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          description: The teacher for this source's rows, in place of `spec.algorithm.teacher`.
                       required:
                       - path
                       - name
@@ -1603,7 +1632,7 @@ spec:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: The name by which rewards refer to this model.
+                      description: The name by which rewards and `teacher` refer to this model.
                     model:
                       type: string
                       minLength: 1
@@ -1673,7 +1702,7 @@ spec:
                     fieldPath: .engineArgs
                 minItems: 1
                 maxItems: 8
-                description: Frozen models that a judge or your reward functions can query.
+                description: 'Frozen models: judges, teachers, and those that your reward functions query.'
               workflow:
                 type: object
                 properties:
@@ -3560,6 +3589,9 @@ spec:
             - rule: '!((self.?algorithm.?importanceCap.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
+            - rule: '!((self.?algorithm.?teacher.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.teacher
             - rule: '!((self.?data.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .data
@@ -3835,9 +3867,9 @@ spec:
             - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && (self.?workflow.hasValue()))'
               message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
               fieldPath: .data.overlong
-            - rule: '!((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo"])) && !((self.?rewards.hasValue())
+            - rule: '!(((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo"])) && !((self.?rewards.hasValue())
                 || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue()
-                && self.data.mixture.all(item, has(item.rewards))))'
+                && self.data.mixture.all(item, has(item.rewards)))) && !(self.?algorithm.?name.orValue("") in ["distill"]))'
               message: required for RL, unless a workflow or each source gives its own
               fieldPath: .rewards
             - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && !((self.?rewards.hasValue()) || (self.?workflow.hasValue())))
@@ -3923,6 +3955,10 @@ spec:
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
                 has(item.rewards))))'
               message: has rewards, but sft and dpo sample no completions; remove it
+              fieldPath: .data.mixture
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
+                has(item.teacher))))'
+              message: has teacher, but sft and dpo sample no completions; remove it
               fieldPath: .data.mixture
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.rewards))))'
@@ -4120,10 +4156,11 @@ spec:
                 a.name == b.name)))'
               message: give each its own name
               fieldPath: .auxiliaryModels
-            - rule: '!((self.?auxiliaryModels.hasValue()) && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
+            - rule: '!((self.?auxiliaryModels.hasValue()) && (!(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
                 && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.rewards)))))'
-              message: only rewards ask them, and there are none; remove it
+                has(item.rewards)))) && !((self.?algorithm.?teacher.hasValue()) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
+                has(item.teacher))))))'
+              message: the run has no reward or teacher to use them; remove it
               fieldPath: .auxiliaryModels
             - rule: '!((self.?cluster.?rewards.hasValue()) && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
                 && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
@@ -4160,6 +4197,31 @@ spec:
                 r.model))))))'
               message: has a judge whose model is not named in auxiliaryModels
               fieldPath: .data.eval
+            - rule: '!(((((((self.?algorithm.?name.orValue("") in ["distill"]) || (self.?algorithm.?advantage.orValue("")
+                in ["none"])) && !(self.?mode.orValue("") in ["evaluate"])) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
+                has(item.teacher)))) || ((self.?algorithm.?teacherTopK.hasValue()) || (self.?algorithm.?teacherWeight.hasValue())))
+                && !(self.?algorithm.?teacher.hasValue())) && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item,
+                has(item.teacher))))'
+              message: required for distillation, unless each source of data.mixture names its own
+              fieldPath: .algorithm.teacher
+            - rule: '!((self.?algorithm.?teacher.hasValue()) && (!(has(self.auxiliaryModels) && self.auxiliaryModels.exists(m,
+                m.name == self.algorithm.teacher))))'
+              message: names a teacher that auxiliaryModels lacks
+              fieldPath: .algorithm.teacher
+            - rule: '!((self.?data.?mixture.hasValue()) && (self.data.mixture.exists(s, has(s.teacher) && !(has(self.auxiliaryModels)
+                && self.auxiliaryModels.exists(m, m.name == s.teacher)))))'
+              message: names a teacher that auxiliaryModels lacks
+              fieldPath: .data.mixture
+            - rule: '!((self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.teacher))) && (self.?mode.orValue("")
+                in ["generate"]))'
+              message: has a teacher, but only the run that learns asks one; give it there as algorithm.teacher
+              fieldPath: .data.mixture
+            - rule: '!((((self.?algorithm.?name.orValue("") in ["distill"]) && (self.?algorithm.?groupSize.orValue(0) in [1]))
+                && ((((self.?rewards.hasValue()) || (self.?workflow.hasValue())) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
+                has(item.rewards)))) || (self.?mode.orValue("") in ["learn"]))) && (!(self.?algorithm.?advantage.hasValue())
+                || (self.?algorithm.?advantage.orValue("") in ["group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized"])))'
+              message: 'must be 2 or more to learn from the rewards too; to only measure them, set algorithm.advantage: none'
+              fieldPath: .algorithm.groupSize
             - rule: '!(((self.?mode.orValue("") in ["learn"]) && (self.?buffer.?kind.orValue("") in ["files", "sql"])) &&
                 !(((self.?buffer.?path.hasValue()) || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
               message: the mode learn needs path, url or urlVariable, to find what another run wrote

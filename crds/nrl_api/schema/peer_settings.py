@@ -144,6 +144,8 @@ _LOSS = (
         "vllm_importance_sampling_clip_max",
         "loss_fn.truncated_importance_sampling_ratio",
     ),
+    Setting("algorithm.teacher", "", "teacher_model_name_or_path", "teacher.model_name", "It names an auxiliary model"),
+    Setting("algorithm.teacherTopK", nemo_rl="distillation.topk_logits_k"),
     Setting("algorithm.discount", "algorithm.gamma"),
     Setting("algorithm.gaeLambda", "algorithm.lam"),
     Setting("algorithm.critic.model", "critic.model.path"),

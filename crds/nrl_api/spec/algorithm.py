@@ -10,16 +10,16 @@ from nrl_api.errors import either
 from nrl_api.schema.base import NO_CRD_DEFAULT, Json, Strict
 from nrl_api.schema.cel import Predicate, ValidationRule, among, cel_rules, differs, enforce, given, unused
 from nrl_api.schema.markers import Changes, Needs, ReadBy, UsedBy
-from nrl_api.schema.string_types import Text, Word, function_name
-from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
+from nrl_api.schema.string_types import CurveName, Text, Word, function_name
+from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, TEACHER_ALONE, Name
 
 DEFAULT_CAP = 2.0
 ICEPOP_FLOOR = 0.5
 ICEPOP_CAP = 5.0
 DPPO_THRESHOLD = 0.2
-_GROUP_ADVANTAGES = ("group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized")
+GROUP_ADVANTAGES = ("group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized")
 _POLICY_LOSSES = ("clipped", "sequence-clipped", "cispo", "reinforce")
-Advantage = Annotated[str, function_name(*_GROUP_ADVANTAGES, "batch-normalized", "gae")]
+Advantage = Annotated[str, function_name(*GROUP_ADVANTAGES, "batch-normalized", "gae", "none")]
 Loss = Annotated[str, function_name(*_POLICY_LOSSES, "likelihood", "sigmoid")]
 Estimator = Annotated[str, function_name("k1", "k2", "k3")]
 Aggregation = Annotated[str, function_name("token-mean", "sequence-mean", "sequence-sum", "constant")]
@@ -133,7 +133,7 @@ def _only_for(*names: str) -> tuple[Predicate, str]:
     return ~among("name", *names), f"is only for {algorithms}"
 
 
-_COMPARES_WITHIN_GROUPS = _resolves_to("advantage", *_GROUP_ADVANTAGES)
+_COMPARES_WITHIN_GROUPS = _resolves_to("advantage", *GROUP_ADVANTAGES)
 _KEEPS_ALL_GROUPS = among("sampling", "all") | (~given("sampling") & differs("name", "dapo"))
 _NEEDS_FILTER = "needs a sampling that leaves groups out"
 _FOR_RL = (
@@ -151,6 +151,7 @@ _FOR_RL = (
     "expert",
     "importanceSampling",
     "importanceCap",
+    "teacher",
 )
 # Each field, when it would do nothing, and what to say then.
 _INAPPLICABLE: tuple[tuple[str, Predicate, str], ...] = (
@@ -193,12 +194,12 @@ _RULES = (
     ),
     ValidationRule(
         "advantage",
-        among("name", "ppo") & among("advantage", *_GROUP_ADVANTAGES, "batch-normalized"),
+        among("name", "ppo") & among("advantage", *GROUP_ADVANTAGES, "batch-normalized", "none"),
         "would leave the critic unused; use gae, or another algorithm",
     ),
-    ValidationRule(
+    ValidationRule(  # Distillation's advantage depends on whether the run has rewards, so the whole spec checks it.
         "groupSize",
-        _GROUP_OF_ONE & _COMPARES_WITHIN_GROUPS,
+        _GROUP_OF_ONE & _COMPARES_WITHIN_GROUPS & (given("advantage") | differs("name", "distill")),
         "must be 2 or more, since this advantage compares a prompt's completions",
     ),
     ValidationRule("groupSize", _GROUP_OF_ONE & among("sampling", "dynamic"), "must be 2 or more for dynamic sampling"),
@@ -221,7 +222,8 @@ class Algorithm(Strict):
     advantage: Annotated[Advantage, UsedBy.STEPS] = _preset(
         DEFAULT["advantage"],
         "The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, "
-        "`leave-one-out-normalized`, `batch-normalized`, `gae`, or `module:function`.",
+        "`leave-one-out-normalized`, `batch-normalized`, `gae`, `none` (only a teacher is learned from), or "
+        "`module:function`.",
     )
     loss: Annotated[Loss, UsedBy.RL_LOSS] = _preset(
         DEFAULT["loss"],
@@ -306,6 +308,21 @@ class Algorithm(Strict):
         0.95, "GAE's lambda, which trades bias for variance in ppo.", ge=0, le=1
     )
     critic: Annotated[Critic, UsedBy.RL_LOSS] = _preset(Critic(), "The value model of ppo.")
+    teacher: Annotated[CurveName | None, ReadBy.TRAINER, UsedBy.RL_LOSS] = Field(
+        default=None,
+        description="The one of `auxiliaryModels` that the policy is distilled from. `distill` needs one, and any RL "
+        "algorithm may have one besides its rewards.",
+    )
+    teacher_top_k: Annotated[int | None, UsedBy.RL_LOSS] = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="Learns the teacher's probabilities of this many likeliest tokens at each position. By default, "
+        "only the sampled token's counts, as its advantage.",
+    )
+    teacher_weight: Annotated[float | None, UsedBy.RL_LOSS] = Field(
+        default=None, gt=0, le=1000, description="The weight of the teacher's term beside the rewards'. Defaults to 1."
+    )
     beta: float = _preset(
         0.1, "DPO's beta. A higher value keeps the model closer to the reference model.", gt=0, le=1000
     )
@@ -335,7 +352,7 @@ class Algorithm(Strict):
 
     @property
     def compares_within_groups(self) -> bool:
-        return self.advantage in _GROUP_ADVANTAGES
+        return self.advantage in GROUP_ADVANTAGES
 
     @property
     def min_group_size(self) -> int:
@@ -348,6 +365,11 @@ class Algorithm(Strict):
         components = {field: getattr(self, field) for field in ("advantage", "loss", "aggregation", "sampling")}
         components["kl.estimator"] = self.kl.estimator
         return {path: name for path, name in components.items() if ":" in name}
+
+    def learn_without_rewards(self) -> None:
+        """Gives `distill` the defaults of a run that has no rewards to compare."""
+        if self.name == "distill":
+            _apply_preset(self, TEACHER_ALONE)
 
     def fit_mini_batches(self, batch_size: int, group_size: int) -> None:
         """Works out the count from `miniBatchSize`, or lowers a preset's to the completions of a step."""

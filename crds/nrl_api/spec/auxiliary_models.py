@@ -1,4 +1,4 @@
-"""`spec.auxiliaryModels`, the frozen models that rewards can query, and the rules for auxiliary and reward pods."""
+"""`spec.auxiliaryModels`, the frozen models of rewards and teachers, and the rules for auxiliary and reward pods."""
 
 from collections.abc import Callable
 from typing import Literal, Self
@@ -19,6 +19,7 @@ from nrl_api.schema.cel import (
     unused,
 )
 from nrl_api.schema.string_types import CurveName, Text, Word
+from nrl_api.spec.teachers import HAS_TEACHER
 
 # Arguments of vLLM that are not the user's to set, and why.
 _RESERVED_ENGINE_ARGS = {
@@ -40,7 +41,7 @@ _VLLM_ONLY = (
 class AuxiliaryModel(Strict):
     """A frozen model, such as a judge, and the engine that serves it."""
 
-    name: CurveName = Field(description="The name by which rewards refer to this model.")
+    name: CurveName = Field(description="The name by which rewards and `teacher` refer to this model.")
     model: Text = Field(description="A Hugging Face model id, or the path of a model folder.")
     revision: Word | None = Field(
         default=None, description="A branch, tag or commit of a hub model. Defaults to `main`."
@@ -127,7 +128,7 @@ _GPUS_DO_NOT_DIVIDE = Predicate(
 # These are checked on the whole spec.
 SPEC_RULES = (
     ValidationRule("auxiliaryModels", repeats("auxiliaryModels", "name"), "give each its own name"),
-    unused("auxiliaryModels", ~_HAS_REWARDS, "only rewards ask them, and there are none; remove it"),
+    unused("auxiliaryModels", ~_HAS_REWARDS & ~HAS_TEACHER, "the run has no reward or teacher to use them; remove it"),
     unused("cluster.rewards", ~_HAS_REWARDS, "there are no rewards to run there; remove it"),
     unused("cluster.auxiliary", ~_HAS_MODELS, "needs auxiliaryModels"),
     ValidationRule(

@@ -28,6 +28,7 @@ _UPDATES_WEIGHTS = among("mode", "train", "learn")
 _SAMPLES_TRAINING_ROWS = among("mode", "train", "generate")
 _HAS_TRAINING_ROWS = given("data.train", "data.mixture")
 _HAS_SCORER = given("rewards", "workflow")
+_DISTILLS = among("algorithm.name", "distill")
 _HAS_CHECKPOINT = given("resumeFrom", "evaluation.run")
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
 _NO_COMPLETIONS = "sft and dpo sample no completions; remove it"
@@ -74,7 +75,7 @@ def _reward_rules() -> Iterator[ValidationRule]:
     eval_sets_have_own = all_have("data.eval", "rewards")
     yield ValidationRule(
         "rewards",
-        _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_have_own,
+        _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_have_own & ~_DISTILLS,
         "required for RL, unless a workflow or each source gives its own",
     )
     yield ValidationRule(

@@ -159,6 +159,9 @@ class Source(DataSet):
     rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
         default=None, description="The rewards for this source's rows, in place of `spec.rewards`."
     )
+    teacher: Annotated[CurveName | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The teacher for this source's rows, in place of `spec.algorithm.teacher`."
+    )
 
 
 class EvalSet(DataSet):

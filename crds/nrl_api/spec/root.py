@@ -15,7 +15,7 @@ from nrl_api.schema.base import CelRule, FieldError, Json, Strict
 from nrl_api.schema.cel import cel_rules, enforce
 from nrl_api.schema.markers import Affects, Changes, Needs, ReadBy
 from nrl_api.schema.string_types import Argument, LabelName, LabelValue, RunName, Word
-from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes
+from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes, teachers
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.auxiliary_models import MAX_MODELS, AuxiliaryModel
 from nrl_api.spec.buffer import Buffer
@@ -61,7 +61,7 @@ class Spec(Strict):
         default=None,
         min_length=1,
         max_length=MAX_MODELS,
-        description="Frozen models that a judge or your reward functions can query.",
+        description="Frozen models: judges, teachers, and those that your reward functions query.",
     )
     workflow: Annotated[Workflow | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None, description="A function of yours that runs a multi-turn episode in place of a single completion."
@@ -191,6 +191,8 @@ class Spec(Strict):
     @model_validator(mode="after")
     def _fill_training_defaults(self) -> Self:
         vars(self)["training"] = self.training.with_defaults_for(self.model)
+        if not self.has_training_rewards:
+            self.algorithm.learn_without_rewards()
         return self
 
     @model_validator(mode="after")
@@ -220,6 +222,12 @@ class Spec(Strict):
             if isinstance(data_set, Source | EvalSet) and data_set.rewards:
                 lists[f"data.{path}.rewards"] = data_set.rewards
         return lists
+
+    @property
+    def has_training_rewards(self) -> bool:
+        """Whether anything scores the completions that are trained on. Those in a buffer have been scored."""
+        sources = self.data.mixture or () if self.data else ()
+        return bool(self.rewards or self.workflow or self.mode == "learn" or any(source.rewards for source in sources))
 
     @property
     def functions(self) -> dict[str, str]:
@@ -319,6 +327,19 @@ class TrainingSpec(Spec):
         return self._episode_tokens(max([self.rollout.max_new_tokens, *own_limits]))
 
     @property
+    def teachers(self) -> set[str]:
+        """The names of the auxiliary models that the policy is distilled from."""
+        names = [self.algorithm.teacher, *(source.teacher for source in self.data.mixture or ())]
+        return {name for name in names if name}
+
+    def teacher_of(self, data_field: str) -> str | None:
+        """Returns the name of the teacher for the rows of `spec.data.<data_field>`, if they have one."""
+        data_set = self.data.sets.get(data_field)
+        if isinstance(data_set, EvalSet):
+            return None
+        return (data_set.teacher if isinstance(data_set, Source) else None) or self.algorithm.teacher
+
+    @property
     def round_size(self) -> int:
         """The number of prompts that are sampled for at a time."""
         return self.algorithm.round_size or self.training.batch_size
@@ -351,6 +372,7 @@ _RULES = (
     *entrypoint.validation_rules(Spec),
     *combinations.validation_rules(Spec),
     *auxiliary_models.SPEC_RULES,
+    *teachers.SPEC_RULES,
     *buffer.SPEC_RULES,
 )
 Spec.rules = (

@@ -52,6 +52,11 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[list[str], str]]:
     has_one_update = algorithm.updates.passes * algorithm.updates.mini_batches == 1
     if has_one_update and "loss" not in algorithm.functions and not spec.model.has_dropout:
         yield ["algorithm.clip"], "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
+    if not spec.has_training_rewards:
+        yield ["algorithm.advantage", "algorithm.sampling"], "the run has no rewards to compare"
+    if algorithm.advantage == "none":
+        reward_terms = ["algorithm.overlongPenalty", "algorithm.discount", "algorithm.kl.inReward"]
+        yield reward_terms, "algorithm.advantage is none, so no reward is learned from"
     if algorithm.kl.in_reward:
         yield ["algorithm.kl.ratioWeighted"], "a penalty in the reward has no gradient of its own"
     if not (spec.learns and spec.data.eval):
@@ -69,6 +74,8 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[list[str], str]]:
 def _changed_fields(spec: TrainingSpec) -> list[str]:
     """Returns the paths of the fields that differ from their defaults, which the API server fills in."""
     preset = Algorithm(name=spec.algorithm.name)
+    if not spec.has_training_rewards:
+        preset.learn_without_rewards()
     preset.fit_mini_batches(spec.training.batch_size, spec.algorithm.samples_per_row)
     sections = {
         "algorithm": preset,

@@ -12,6 +12,13 @@ def _algorithm(field, words, **fields):
     return {"algorithm": fields}, f"spec.algorithm.{field}", words
 
 
+def _taught(algorithm, *teachers):
+    sources = [SET | {"name": f"source{index}"} for index in range(len(teachers))]
+    mixture = [source | {"teacher": name} if name else source for source, name in zip(sources, teachers, strict=True)]
+    models = [{"name": "large", "model": "org/large"}]
+    return {"algorithm": algorithm, "auxiliaryModels": models, "data": {"train": None, "mixture": mixture}}
+
+
 BAD_SPECS = [
     _algorithm("name", "did you mean grpo?", name="grop"),
     _algorithm("loss", "clipped", loss="cliped"),
@@ -54,6 +61,16 @@ BAD_SPECS = [
     _algorithm("clip.dual", "by clip.high alone", name="cispo", clip={"dual": 3}),
     _algorithm("kl", "needs a coefficient", kl={"limit": 10}),
     ({"data": {"overlong": "truncate-left"}, "workflow": {"name": "a:b"}}, "spec.data.overlong", "whole messages"),
+    _algorithm("teacher", "required for distillation", name="distill"),
+    _algorithm("teacher", "required for distillation", teacherTopK=8),
+    _algorithm("teacher", "required for distillation", advantage="none"),
+    _algorithm("teacher", "auxiliaryModels lacks", teacher="large"),
+    _algorithm("teacher", "only for an RL algorithm", name="sft", teacher="large"),
+    (_taught({"name": "distill"}, "large", None), "spec.algorithm.teacher", "each source"),
+    (_taught({}, "large", "other"), "spec.data.mixture", "auxiliaryModels lacks"),
+    (_taught({}, "large") | FILES | {"mode": "generate"}, "spec.data.mixture", "only the run that learns"),
+    (_taught({"name": "distill", "groupSize": 1}, "large"), "spec.algorithm.groupSize", "advantage: none"),
+    (_taught({}, "large") | {"rewards": None}, "spec.rewards", "required for RL"),
     (SFT | {"rollout": {"topP": 0.9}}, "spec.rollout.topP", NO_COMPLETIONS),
     ({"mode": "evaluate"}, "spec.data.eval", "required in the mode evaluate"),
     ({"mode": "generate"}, "spec.buffer.kind", "must be files or sql"),

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost, AuxiliaryRequest, AuxiliaryResponse, Exchange
+from nrl_trainer.rewards.auxiliary_client import AnyRequest, AuxiliaryEngineLost, AuxiliaryResponse, Exchange
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class AuxiliaryEngines:
 
     actors: list[Any]  # Untyped, since importing their class would load torch and the engines into every reward pod.
 
-    def exchange(self, requests: Sequence[AuxiliaryRequest]) -> Exchange:
+    def exchange(self, requests: Sequence[AnyRequest]) -> Exchange:
         """Sends each group's requests to one engine, and yields until all responses are there."""
         rotation = random.SystemRandom().randrange(len(self.actors))  # Spreads the work, and changes no response.
         indices_by_engine: dict[int, list[int]] = {}

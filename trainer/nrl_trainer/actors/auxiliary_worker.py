@@ -12,7 +12,7 @@ from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.node_checks import worker_checks
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings, encode_messages
-from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse
+from nrl_trainer.rewards.auxiliary_client import AnyRequest, AuxiliaryResponse
 from nrl_trainer.samples import Completion, Request
 
 _REQUESTS_AT_ONCE = 64  # It sizes the cache on CPUs.
@@ -20,7 +20,7 @@ _REQUESTS_AT_ONCE = 64  # It sizes the cache on CPUs.
 
 @debugging.with_post_mortem
 class AuxiliaryModelWorker(EngineWorker):
-    """An engine that takes and gives text, so that its callers need no tokenizer."""
+    """An engine that takes and gives text, so that its callers need no tokenizer. A teacher takes token ids."""
 
     def serve(
         self,
@@ -42,11 +42,12 @@ class AuxiliaryModelWorker(EngineWorker):
             gpu=gpu,
             sleeps=False,
             rollout=settings.rollout,
-            max_length=info.max_prompt_tokens + model.max_new_tokens,
+            max_length=info.max_length,
             stop_tokens=info.stop_tokens,
             requests_per_step=_REQUESTS_AT_ONCE,
             group_by_group=not gpu,
             load_options=settings.load_options,
+            max_scored_top_k=settings.teacher_top_k,
         )
         with settings.relabel_errors():
             self.start(config, [], threads)
@@ -60,7 +61,7 @@ class AuxiliaryModelWorker(EngineWorker):
         self._errors: dict[int, list[str | None]] = {}  # For each request of a batch, why the engine did not get it.
         self._finished: dict[int, list[Completion]] = {}
 
-    def ask(self, requests: Sequence[AuxiliaryRequest]) -> int:
+    def ask(self, requests: Sequence[AnyRequest]) -> int:
         """Begins to answer the requests, and returns the id for `answers`."""
         batch_id = next(self._batch_ids)
         encoded = [self._encode(request) for request in requests]
@@ -78,11 +79,19 @@ class AuxiliaryModelWorker(EngineWorker):
         return [AuxiliaryResponse(error=error) if error else self._decode(next(completions)) for error in errors]
 
     def _decode(self, completion: Completion) -> AuxiliaryResponse:
+        if completion.scores:
+            return AuxiliaryResponse(scores=completion.scores)
         return AuxiliaryResponse(self._decoder.text(completion.tokens), completion.truncated)
 
-    def _encode(self, request: AuxiliaryRequest) -> Request | str:
+    def _encode(self, request: AnyRequest) -> Request | str:
         """Returns the engine's request, or an error message if the prompt cannot be sent."""
         limit = self._max_prompt_tokens
+        field = f"{self._settings.field}.maxPromptTokens"
+        if isinstance(request, Request):
+            length_error = (
+                f"it has {len(request.prompt)} tokens with its prompt, and {field} allows {limit}; raise that"
+            )
+            return request if len(request.prompt) <= limit else length_error
         try:
             messages = [
                 message | {"content": self._chat.truncate_if_huge(message["content"], limit)}
@@ -92,7 +101,6 @@ class AuxiliaryModelWorker(EngineWorker):
         except Exception as error:  # noqa: BLE001 - one bad request must not cost the engine
             return f"{self._settings.model.name} cannot be asked this: {error}"
         if not 0 < len(tokens) <= limit:
-            field = f"{self._settings.field}.maxPromptTokens"
             length = len(tokens) if messages == request.messages else f"at least {len(tokens)}"
             return f"the question has {length} tokens, and may have 1 to {limit}; see {field}"
         return Request(tokens, request.seed, request.group)

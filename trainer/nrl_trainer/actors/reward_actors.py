@@ -37,8 +37,8 @@ def start(
     node_agents: NodeAgentGroup,
     set_message: Callable[[str], None],
     relay: Address | None,
-) -> None:
-    """Starts the actors, connects `scorer` to them, and waits until they have loaded.
+) -> dict[str, AuxiliaryEngines]:
+    """Starts the actors, connects `scorer` to them, and returns each auxiliary model's engines once all have loaded.
 
     With a `relay` to report their progress to, the pods download the auxiliary models' weights for themselves.
     """
@@ -59,6 +59,7 @@ def start(
         pool.wait_ready()
         scorer.run_remotely(pool.run_jobs)
     gather(loading_refs)
+    return models
 
 
 def _start_auxiliary_engines(

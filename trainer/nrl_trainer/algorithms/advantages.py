@@ -15,6 +15,11 @@ _LEAVE_ONE_OUT_EPSILON = 1e-6
 _BATCH_EPSILON = 1e-8
 
 
+def none(rewards: PerCompletion) -> list[list[float]]:
+    """Gives the rewards no part, in a run that learns only from a teacher."""
+    return [[0.0] * len(group) for group in rewards]
+
+
 def group_centered(rewards: PerCompletion) -> list[list[float]]:
     """Subtracts the group's mean, as Dr. GRPO does (Liu et al., 2025)."""
     # `statistics` is exact, so equal rewards leave no residue for a division to blow up.

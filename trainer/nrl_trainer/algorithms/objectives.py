@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nrl_api.spec.algorithm import Algorithm
-from nrl_trainer.algorithms import losses
+from nrl_trainer.algorithms import distillation, losses
 from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.registry import AlgorithmFn
 from nrl_trainer.devices import upload
@@ -33,7 +33,7 @@ class TrainingSample:
     ref_logprobs: list[float] | None = None
     old_values: list[float] | None = None  # The critic's, from before the step's first update.
     returns: list[float] | None = None  # The critic's targets.
-    source: str | None = None  # The data source, if the loss is reported for each.
+    source: str | None = None  # The data source, if metrics are reported for each.
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -44,16 +44,22 @@ class TrainingSample:
 
 
 class TokenOutputs(NamedTuple):
-    """The columns of a policy's outputs. Each is [loss token]."""
+    """The columns of a policy's outputs. Each is [loss token], but for the last.
+
+    A backend gives only the first two if the others would equal the first, or no loss would read them.
+    """
 
     logprobs: Tensor  # Under the distribution that was sampled from, with its temperature, top-p and top-k.
     entropies: Tensor  # Over all tokens.
-    unfiltered_logprobs: Tensor  # Among all tokens. A backend leaves this column out where it equals the first.
+    unfiltered_logprobs: Tensor  # Among all tokens.
+    plain_logprobs: Tensor  # Among all tokens, and at a temperature of 1.
+    teacher_token_logprobs: Tensor  # The same for a teacher's likeliest tokens, as [loss token, k].
 
     @classmethod
     def of(cls, outputs: Tensor) -> "TokenOutputs":
-        logprobs, entropies, *further = outputs.unbind(1)
-        return cls(logprobs, entropies, further[0] if further else logprobs)
+        logprobs, entropies, *further = outputs[:, :4].unbind(1)
+        unfiltered_logprobs, plain_logprobs = further or (logprobs, logprobs)
+        return cls(logprobs, entropies, unfiltered_logprobs, plain_logprobs, outputs[:, 4:])
 
 
 class Objective(Protocol):
@@ -80,7 +86,7 @@ class SftObjective:
     def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
         logprobs, entropies = outputs.unbind(1)
         token_losses = _call_checked(self.loss, like=logprobs, logprobs=logprobs, lengths=_lengths(micro_batch))
-        metrics = {"entropy": entropies} | _losses_by_source(micro_batch, token_losses.split(_lengths(micro_batch)))
+        metrics = {"entropy": entropies} | _by_source("loss", micro_batch, token_losses.split(_lengths(micro_batch)))
         return _weighted_sum(token_losses, micro_batch), metrics
 
 
@@ -105,9 +111,17 @@ class DpoObjective:
         # A tie counts half, so that a model which equals its reference is at chance.
         metrics = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
         chosen_samples = micro_batch[::2]
-        metrics |= _losses_by_source(chosen_samples, pair_losses.split(1))
+        metrics |= _by_source("loss", chosen_samples, pair_losses.split(1))
         weights = _to_tensor([sample.loss_weight for sample in chosen_samples], like=pair_losses)
         return (pair_losses * weights).sum(), metrics
+
+
+class _TeacherTerms(NamedTuple):
+    """What distillation adds to each token's advantage and to its loss."""
+
+    advantages: Tensor
+    token_losses: Tensor
+    metrics: MetricValues
 
 
 @dataclass(frozen=True)
@@ -142,7 +156,7 @@ class PolicyGradientObjective:
         return policy_loss + _weighted_sum(expert_losses, demonstrations), metrics
 
     def _policy_loss(self, outputs: Tensor, rollouts: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
-        """The loss with its importance weights, KL term and entropy bonus. All vectors here are [loss token]."""
+        """The loss with its importance weights, its other terms and the teacher's. All vectors are [loss token]."""
         algorithm = self.algorithm
         clip = algorithm.clip
         token_outputs = TokenOutputs.of(outputs)
@@ -153,6 +167,9 @@ class PolicyGradientObjective:
         else:
             old_logprobs = _concatenate((sample.old_logprobs for sample in rollouts), like=outputs)
         advantages = _concatenate((sample.advantages for sample in rollouts), like=outputs)
+        teacher = self._teacher_terms(token_outputs, rollouts)
+        if teacher:
+            advantages = advantages + teacher.advantages
         token_losses = _call_checked(
             self.loss,
             like=logprobs,
@@ -188,9 +205,28 @@ class PolicyGradientObjective:
         if algorithm.kl.coefficient and not algorithm.kl.in_reward:
             metrics["kl"] = self._token_kls(token_outputs, old_logprobs, rollouts)
             token_losses = token_losses + algorithm.kl.coefficient * metrics["kl"]
+        if teacher:
+            token_losses = token_losses + teacher.token_losses
+            metrics |= teacher.metrics
         if algorithm.entropy_bonus:
             token_losses = token_losses - algorithm.entropy_bonus * entropies
         return _weighted_sum(token_losses, rollouts), metrics
+
+    def _teacher_terms(self, outputs: TokenOutputs, rollouts: Sequence[TrainingSample]) -> _TeacherTerms | None:
+        """Returns what distillation adds, in the form that the spec asks for. None if the rollouts have no teacher."""
+        all_scores = [scores for rollout in rollouts if (scores := rollout.sample.completion.scores)]
+        if not all_scores:
+            return None
+        weight = self.algorithm.teacher_weight or 1
+        logprobs = outputs.plain_logprobs.detach()
+        log_ratios = logprobs - _concatenate((scores.logprobs for scores in all_scores), like=logprobs)
+        metrics = {"teacherKl": log_ratios} | _by_source("teacherKl", rollouts, log_ratios.split(_lengths(rollouts)))
+        zeros = torch.zeros_like(logprobs)
+        if not self.algorithm.teacher_top_k:
+            return _TeacherTerms(-weight * log_ratios, zeros, metrics)
+        teacher_logprobs = upload(distillation.top_logprobs(all_scores), logprobs.device)
+        token_losses = distillation.top_k_loss(outputs.teacher_token_logprobs, teacher_logprobs)
+        return _TeacherTerms(zeros, weight * token_losses, metrics)
 
     def _token_kls(self, outputs: TokenOutputs, old_logprobs: Tensor, rollouts: Sequence[TrainingSample]) -> Tensor:
         """Estimates the KL divergence without top-p and top-k, which would keep other tokens for the reference."""
@@ -253,9 +289,9 @@ def _call_checked(fn: AlgorithmFn, *, like: Tensor, **arguments: object) -> Tens
     return result
 
 
-def _losses_by_source(samples: Sequence[TrainingSample], sample_losses: Sequence[Tensor]) -> MetricValues:
+def _by_source(metric: str, samples: Sequence[TrainingSample], sample_values: Sequence[Tensor]) -> MetricValues:
     by_metric: dict[str, list[Tensor]] = {}
-    for sample, loss in zip(samples, sample_losses, strict=True):
+    for sample, values in zip(samples, sample_values, strict=True):
         if sample.source:
-            by_metric.setdefault(f"source/{sample.source}/loss", []).append(loss)
+            by_metric.setdefault(f"source/{sample.source}/{metric}", []).append(values)
     return {name: torch.cat(values) for name, values in by_metric.items()}

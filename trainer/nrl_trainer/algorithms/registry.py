@@ -18,6 +18,7 @@ _ADVANTAGES: _FunctionsByName = {
     "leave-one-out-normalized": advantages.leave_one_out_normalized,
     "batch-normalized": advantages.batch_normalized,
     "gae": advantages.gae,
+    "none": advantages.none,
 }
 _LOSSES: _FunctionsByName = {
     "clipped": losses.clipped,

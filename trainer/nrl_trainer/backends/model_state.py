@@ -76,7 +76,7 @@ class ModelState:
             logprobs.append(outputs[:, 0])
             return outputs.sum()
 
-        samples = _plain_samples(micro_batches)
+        samples = [[_without_scores(sample.sample) for sample in micro_batch] for micro_batch in micro_batches]
         if role == "reference":  # It is a fixed model, which chooses its experts itself and has sampled nothing.
             samples = [[_without_routes(sample.unfiltered()) for sample in micro_batch] for micro_batch in samples]
         with self._ready_for_pass(role) as model:
@@ -315,6 +315,11 @@ def _routing_totals(backend: Backend) -> dict[str, tuple[float, int]]:
     counts = backend.router_replay.take_counts()
     differing, replayed = (0, 0) if counts is None else counts.tolist()
     return {"routeMismatchShare": (differing, replayed)} if replayed else {}
+
+
+def _without_scores(sample: Sample) -> Sample:
+    """Returns the sample without a teacher's scores, for which a backend would compute further outputs."""
+    return replace(sample, completion=replace(sample.completion, scores=None)) if sample.completion.scores else sample
 
 
 def _without_routes(sample: Sample) -> Sample:

@@ -1,6 +1,10 @@
-"""The outputs that need all of a token's logits on one rank: its log-prob under top-p or top-k.
+"""The outputs that need all of a token's logits on one rank: those under top-p or top-k, and for a teacher.
 
-A sampled token's log-prob is renormalized over a set of n tokens: itself, and the n − 1 likeliest others.
+A teacher's log-probs are held against the policy's at a temperature of 1, for the sampled token and for the teacher's
+likeliest ones.
+
+Under top-p or top-k, a sampled token's log-prob is renormalized over a set of n tokens: itself, and the n − 1 likeliest
+others.
 
 - n is the number that the engine kept. If the trainer counted for itself, rounding or an earlier update of the step
   could move a likely token across the limit of top-p, and the ratio to the old policy would jump.
@@ -20,6 +24,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nrl_trainer.algorithms import distillation
 from nrl_trainer.backends.outputs import autograd_rows_at_once
 from nrl_trainer.backends.packed_batch import LossTargets
 from nrl_trainer.devices import upload
@@ -35,11 +40,17 @@ class _Targets(NamedTuple):
     top_ps: Tensor
     top_ks: Tensor
     kept_counts: Tensor  # The engine's, or 0.
+    teacher_tokens: Tensor  # [token, the teacher's top-k]
 
 
 def are_needed(samples: Sequence[Sample]) -> bool:
     """Whether a micro-batch needs more than `fused_logprobs` can compute."""
-    return any(sample.completion.sampling_filter for sample in samples)
+    for sample in samples:
+        completion = sample.completion
+        scores = completion.scores
+        if completion.sampling_filter or (scores and (scores.top_k or completion.temperature != 1)):
+            return True
+    return False
 
 
 def outputs(
@@ -74,12 +85,14 @@ def _targets(completions: Sequence[Completion], targets: LossTargets) -> _Target
         filters += [completion.sampling_filter or SamplingFilter()] * completion.num_loss_tokens
         reported = completion.kept_counts or [0] * len(completion.tokens)
         counts += reported if completion.loss_mask is None else compress(reported, completion.loss_mask)
+    teacher_tokens = upload(distillation.top_tokens(completions), targets.tokens.device)
     return _Targets(
         targets.tokens,
         targets.temperatures,
         top_ps=of_this_rank((token_filter.top_p for token_filter in filters), torch.float32),
         top_ks=of_this_rank((token_filter.top_k for token_filter in filters), torch.long),
         kept_counts=of_this_rank(counts, torch.long),
+        teacher_tokens=teacher_tokens[targets.loss_indices],
     )
 
 
@@ -92,7 +105,9 @@ def _outputs_of_slice(head: Callable[[Tensor], Tensor], entropy_grad: bool, hidd
     if not entropy_grad:
         all_logprobs = all_logprobs.detach()
     entropies = -(all_logprobs.exp() * all_logprobs).sum(-1, keepdim=True)
-    return torch.cat([logprobs, entropies, unfiltered_logprobs], 1)
+    scored_tokens = torch.cat([targets.tokens[:, None], targets.teacher_tokens], 1)
+    plain_logprobs = logits.gather(1, scored_tokens) - logits.logsumexp(-1, keepdim=True)
+    return torch.cat([logprobs, entropies, unfiltered_logprobs, plain_logprobs], 1)
 
 
 def _log_kept_mass(all_logprobs: Tensor, target_logprobs: Tensor, targets: _Targets) -> Tensor:

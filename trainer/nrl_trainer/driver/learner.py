@@ -121,12 +121,14 @@ class Learner:
             groups, algorithm, fns, self.length_limit, compute_logprobs, has_dropout=has_dropout
         )
 
+        policy_episodes = self._with_sources(batch, groups) if self.spec.teachers else batch.policy
+
         policy_updates = []
         critic_updates = []
         for indices, expert_slice in self._mini_batches(batch, finished_steps):
             if batch.critic and indices:
                 critic_updates.append(self._update_critic([batch.critic[index] for index in indices]))
-            samples = self._weighted([batch.policy[index] for index in indices], fns.aggregation, 1 - expert_weight)
+            samples = self._weighted([policy_episodes[index] for index in indices], fns.aggregation, 1 - expert_weight)
             useful_samples = [sample for sample in samples if self._has_gradient(sample)]
             if not useful_samples:  # One forward pass still measures the log-prob gap.
                 useful_samples = samples[:1] or [_zero_advantage_sample(groups)]
@@ -164,7 +166,7 @@ class Learner:
         algorithm = self.spec.algorithm
         has_kl_loss = algorithm.kl.coefficient and not algorithm.kl.in_reward
         has_other_terms = algorithm.entropy_bonus or has_kl_loss or "loss" in algorithm.functions
-        return bool(has_other_terms or any(sample.advantages or ()))
+        return bool(has_other_terms or sample.sample.completion.scores or any(sample.advantages or ()))
 
     def _mini_batches(self, batch: TrainingBatch, finished_steps: int) -> Iterator[tuple[list[int], slice]]:
         """Yields, for each update, the indices of its episodes and its slice of the expert's rows."""
@@ -177,6 +179,14 @@ class Learner:
                 by_mini_batch = mini_batches.of_episodes(len(batch.policy), updates.mini_batches, generator)
             for index, episode_indices in enumerate(by_mini_batch):
                 yield episode_indices, slice(index, None, len(by_mini_batch))
+
+    def _with_sources(self, batch: TrainingBatch, groups: Sequence[Group]) -> list[EpisodeSamples]:
+        """Returns the batch's episodes with the names of their data sources, for each of which metrics are reported."""
+        sources = [definitions.source_name(group.prompt.field, self.spec) for group in groups]
+        return [
+            tuple(replace(sample, source=sources[group_index]) for sample in samples)
+            for samples, group_index in zip(batch.policy, batch.group_indices, strict=True)
+        ]
 
     def _samples_of(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
         rows = []

@@ -18,6 +18,7 @@ from nrl_trainer.driver.gpu_metrics import GpuMetrics
 from nrl_trainer.driver.learner import Learner, StepResult
 from nrl_trainer.driver.pass_supervisor import PassSupervisor, seconds_to_finish
 from nrl_trainer.driver.schedule import StepSchedule
+from nrl_trainer.driver.teachers import Teachers
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Example
 from nrl_trainer.metrics import definitions
@@ -54,6 +55,7 @@ class Run:
         learner: Learner | None,
         checkpointer: Checkpointer | None,
         resume_point: ResumePoint | None = None,
+        teachers: Teachers | None = None,
     ) -> None:
         self.spec = inputs.spec
         self.inputs = inputs
@@ -66,6 +68,7 @@ class Run:
         self.learner = learner  # None if it has no train workers.
         self.checkpointer = checkpointer  # None if its weights do not change.
         self.resume_point = resume_point  # The checkpoint that the train workers loaded, if any.
+        self._teachers = teachers
         self.schedule = StepSchedule(inputs)
         self.prompt_queue = PromptQueue(inputs)
         self._state = state
@@ -124,6 +127,10 @@ class Run:
         """Trains on the batch, if the run learns. A stop aborts a step that would not end within the grace period."""
         if not (self.learner and self.checkpointer):
             return StepResult({})
+        groups = batch.groups
+        if self._teachers and groups:
+            with stopwatch.phase("score"), self.watchdog.interruptible():
+                groups = self._teachers.score(groups)
         seconds_after_stop = seconds_to_finish(self.spec.checkpoints)
         supervisor = PassSupervisor(self.watchdog, seconds_after_stop, self.checkpointer.covers(self.step))
         with stopwatch.phase("learn"):
@@ -132,7 +139,7 @@ class Run:
             self._workers_match_state = False
             learner = replace(self.learner, total_steps=self.total_steps).observed_by(supervisor)
             try:
-                result = learner.train(batch.groups, batch.examples, self._state)
+                result = learner.train(groups, batch.examples, self._state)
             except PassAborted:
                 log.info("Gave up step %d, whose learning would not have ended in time", self.step + 1)
                 self._workers_match_state = not supervisor.has_updated
@@ -174,6 +181,8 @@ class Run:
         num_gpus = throughput.gpu_count(self.spec, len(self.rollouts.engines) if self.rollouts else 0)
         metrics["tokensPerSecondPerGpu"] = metrics["tokens"] / metrics["stepSeconds"] / num_gpus
         metrics |= self._gpu_metrics.take()
+        if not self.spec.has_training_rewards:
+            metrics = definitions.without_rewards(metrics)
         self.metrics_writer.add(self.step, metrics, definitions.sample_records(batch.groups, self.spec))
         rows = GeneratedRows(self.step, "train", batch.generated, batch.scored, batch.groups, result.advantages)
         self.rollout_writer.add(rows)

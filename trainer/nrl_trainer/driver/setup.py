@@ -26,6 +26,7 @@ from nrl_trainer.driver.learner import Learner
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
 from nrl_trainer.driver.start_workers import RolloutEngines, start_workers
+from nrl_trainer.driver.teachers import Teachers
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_models
 from nrl_trainer.metrics.reporter import Reporter
@@ -74,8 +75,12 @@ def start_run(
         time.sleep(_CODE_POLL_SECONDS)
     train_group, engines = start_workers(job_config, inputs.model, inputs.critic, root_cause_finder, relay)
     rollouts = None
+    teachers = None
+    if engines or spec.auxiliary_models:
+        models = reward_actors.start(job_config, inputs.scorer, node_agents, reporter.set_message, relay)
+        if spec.teachers:
+            teachers = Teachers(spec, models, inputs.model.vocab_size)
     if engines:
-        reward_actors.start(job_config, inputs.scorer, node_agents, reporter.set_message, relay)
         rollouts = _rollout_manager(inputs, engines, reporter)
     learner = _learner(inputs, train_group) if train_group else None
 
@@ -122,6 +127,7 @@ def start_run(
         learner=learner,
         checkpointer=checkpointer,
         resume_point=resume_point,
+        teachers=teachers,
     )
     watchdog.advance()
     training_began.set()

@@ -52,6 +52,7 @@ class EngineConfig:
     load_options: LoadOptions = field(default_factory=LoadOptions)
     # Those of `spec.model.tokenizer`, by name. They come with the config, so that no pod has to download them.
     tokenizer_files: dict[str, bytes] | None = field(default=None, repr=False)
+    max_scored_top_k: int = 0  # The largest `top_k` of any request's `scoring`.
 
     def read_hf_config(self) -> Any:
         return model_config.read(self.model_path, self.load_options)

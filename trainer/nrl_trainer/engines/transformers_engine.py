@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, hide_gpu_kernels, use_expandable_segments
+from nrl_trainer.engines import scores
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.hub import weight_files
 from nrl_trainer.models import architecture, lora, model_config, routers, top_tokens, vision
@@ -68,7 +69,10 @@ class TransformersEngine:
     def add_requests(self, requests: Mapping[str, Request]) -> None:
         for unseeded, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
             seeds = {request_id: request.seed for request_id, request in group}
-            self._groups.append(self._generate(self._config.sampling_settings(unseeded), seeds))
+            if unseeded.scoring:
+                self._groups.append(self._score(unseeded, list(seeds)))
+            else:
+                self._groups.append(self._generate(self._config.sampling_settings(unseeded), seeds))
 
     def step(self) -> dict[str, Completion]:
         completions = next(self._groups[0])
@@ -101,6 +105,12 @@ class TransformersEngine:
         if was_asleep and self._config.lora:
             for name, tensor in tensors_of(self._read_pretrained()).items():
                 self._base_tensors[name].detach().copy_(tensor.detach())
+
+    @torch.inference_mode()
+    def _score(self, request: Request, request_ids: list[str]) -> Iterator[dict[str, Completion]]:
+        """Yields the one result of these equal requests."""
+        output = self._model(input_ids=torch.tensor([request.prompt], device=self._device), use_cache=False)
+        yield dict.fromkeys(request_ids, scores.from_logits(output.logits[0], request))
 
     @torch.inference_mode()
     def _generate(self, settings: SamplingSettings, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:

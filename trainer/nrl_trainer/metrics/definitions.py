@@ -40,6 +40,15 @@ def group_metrics(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, floa
     return metrics | {name: fmean(values) for name, values in sorted(values_by_metric.items())}
 
 
+def without_rewards(metrics: dict[str, float]) -> dict[str, float]:
+    """Leaves out the metrics of rewards, for a run in which only a teacher judges the completions."""
+    return {name: value for name, value in metrics.items() if not _is_about_rewards(name)}
+
+
+def _is_about_rewards(metric: str) -> bool:
+    return metric.rpartition("/")[2] in ("reward", "rewardStd", "equalRewardShare")
+
+
 def error_metrics(groups: Sequence[Group], sampled: int) -> dict[str, float]:
     """Counts how many of the `sampled` completions are missing from the scored `groups`."""
     errors = sampled - sum(len(group.episodes) for group in groups)
@@ -122,6 +131,10 @@ def _metric_names(spec: TrainingSpec) -> list[str]:
         names.append("mfu")
     source_metric = "reward" if online else "loss"
     names += [f"source/{source.name}/{source_metric}" for source in spec.data.mixture or ()]
+    if spec.teachers:
+        names += ["teacherKl", *(f"source/{source.name}/teacherKl" for source in spec.data.mixture or ())]
+    if not spec.has_training_rewards:
+        names = [name for name in names if not _is_about_rewards(name)]
     for eval_set in spec.data.eval or ():
         if online:
             eval_metrics = [*_GROUP_METRICS, *(f"pass@{k}" for k in pass_at_ks(eval_set))]

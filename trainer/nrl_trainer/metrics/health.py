@@ -108,7 +108,7 @@ def _lacks_signal(row: Row) -> bool:
         return True
     if not row.get("learningRate"):  # No update was meant, as in a critic's warm-up or the mode generate.
         return False
-    if "expertLoss" in row:
+    if "expertLoss" in row or "teacherKl" in row:
         return False
     # With a KL term or an entropy bonus there is a gradient, but none from the reward.
     return row.get("gradNorm") == 0 or row.get("equalRewardShare") == 1

@@ -25,6 +25,7 @@ from nrl_trainer.monitors.group import MonitorGroup
 log = logging.getLogger(__name__)
 _LOG_FORMATS = {
     "reward": "reward {:.3f}",
+    "teacherKl": "teacher KL {:.4f}",
     "loss": "loss {:.4f}",
     "gradNorm": "gradient norm {:.3f}",
     "stepSeconds": "{:.1f} s",

@@ -68,6 +68,11 @@ class Pretrained:
         return model_config.read(self.path, self.load_options)
 
     @property
+    def vocab_size(self) -> int:
+        """The number of the model's logits, which may be more than its tokenizer has tokens."""
+        return int(self.read_config().get_text_config().vocab_size)
+
+    @property
     def vocabulary_digest(self) -> str:
         """A digest of what each token id means."""
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()

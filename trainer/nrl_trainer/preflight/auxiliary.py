@@ -1,7 +1,7 @@
 """Checks an auxiliary model. It is only served, so it may be of a kind that nrl could not train."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
@@ -9,6 +9,9 @@ from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
+
+if TYPE_CHECKING:
+    from nrl_trainer.models.pretrained import Pretrained
 
 _TEMPLATE_TOKENS = 2048
 
@@ -36,9 +39,45 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> Au
     _require_gpu_fit(spec, auxiliary, parameters)
     stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text_config, tokenizer), *chat.stop_tokens.ids})
     commit = path.name if path.parent.name == "snapshots" else None
-    return AuxiliaryModelInfo(
-        str(path), commit, stop_tokens, _max_prompt_tokens(spec, auxiliary, text_config), parameters
-    )
+    max_prompt_tokens, max_length = _length_limits(spec, auxiliary, text_config)
+    return AuxiliaryModelInfo(str(path), commit, stop_tokens, max_prompt_tokens, max_length, parameters)
+
+
+def require_fit_to_teach(auxiliary: AuxiliarySettings, info: AuxiliaryModelInfo, policy: "Pretrained") -> None:
+    """Raises unless the teacher can read every sample of the policy, and takes each token id for the same token."""
+    from nrl_trainer.models import architecture, pretrained
+
+    field = auxiliary.field
+    with auxiliary.relabel_errors():
+        config = pretrained.read_any_config(auxiliary.source, info.path, auxiliary.load_options)
+        vocabulary = pretrained.read_tokenizer(auxiliary.source, info.path).get_vocab()
+    has_other_head = any(name.endswith("Classification") for name in config.architectures or ())
+    if has_other_head or not architecture.model_class(config):
+        raise UserError(
+            f"{field}.model: a teacher must be a causal language model, which {auxiliary.model.model} is not"
+        )
+    by_id = sorted(policy.tokenizer.get_vocab().items(), key=lambda item: item[1])
+    if differing := [(token, token_id) for token, token_id in by_id if vocabulary.get(token) != token_id]:
+        token, token_id = differing[0]
+        raise UserError(
+            f"{field}.model: its tokenizer is not the policy's: {len(differing)} tokens differ, such as {token!r}, "
+            f"which is {token_id} for the policy and {vocabulary.get(token, 'unknown')} for the teacher; name a "
+            "teacher of the policy's family"
+        )
+    vocab_size = config.get_text_config().vocab_size
+    if vocab_size < policy.vocab_size:
+        raise UserError(
+            f"{field}.model: it has embeddings for {vocab_size} tokens, and the policy may sample any of "
+            f"{policy.vocab_size}; name a teacher with at least as many"
+        )
+    if auxiliary.teacher_top_k > vocab_size:
+        raise UserError(f"spec.algorithm.teacherTopK: may be at most the {vocab_size} tokens of {auxiliary.model.name}")
+    if info.max_prompt_tokens < policy.max_length:
+        raise UserError(
+            f"{field}: it reads up to {info.max_prompt_tokens} tokens, and a prompt with its completion may have "
+            f"{policy.max_length}; lower spec.data.maxPromptTokens or spec.rollout.maxNewTokens, or raise its "
+            "maxPromptTokens"
+        )
 
 
 def check_weights(auxiliary: AuxiliarySettings, hub: HubClient, *, download: bool) -> int:
@@ -60,18 +99,22 @@ def require_known_arguments(auxiliary: AuxiliarySettings) -> None:
         engine.require_known_arguments(auxiliary.rollout)
 
 
-def _max_prompt_tokens(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> int:
-    """Returns the longest prompt that it takes: by default a whole episode, as far as its context has room."""
+def _length_limits(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> tuple[int, int]:
+    """Returns the most tokens of a prompt, and of that with its completion.
+
+    By default a prompt may be a whole episode, as far as the context has room.
+    """
     model = auxiliary.model
-    requested = model.max_prompt_tokens or spec.max_episode_tokens + _TEMPLATE_TOKENS
+    requested = model.max_prompt_tokens or spec.max_engine_tokens + _TEMPLATE_TOKENS
     context: int = getattr(config, "max_position_embeddings", requested + model.max_new_tokens)
-    room = context - model.max_new_tokens
+    room = context - (1 if auxiliary.is_teacher else model.max_new_tokens)  # vLLM samples a token even as it scores.
     if room < (model.max_prompt_tokens or 1):
         field = "maxPromptTokens" if room > 0 else "maxNewTokens"
         raise UserError(
             f"{auxiliary.field}.{field}: a prompt and its completion must fit in {context} tokens; lower it"
         )
-    return min(requested, room)
+    max_prompt_tokens = min(requested, room)
+    return max_prompt_tokens, min(max_prompt_tokens + model.max_new_tokens, context)
 
 
 def _count_parameters(auxiliary: AuxiliarySettings, config: Any) -> int:

@@ -100,6 +100,8 @@ def check_run(
             critic.read(code_snapshot)
             critic.check_compatible_with(policy)
         rewards.check_auxiliary_models(hub, set_message)
+        if policy.model:
+            rewards.check_teachers(policy.model)
     if image.has(TORCH) and spec.cluster.gpus:
         policy.check_gpu_memory(critic, local=local)
     memory_estimate = policy.check_host_memory(critic, rewards.auxiliary_parameters, local=local)

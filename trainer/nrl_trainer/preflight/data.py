@@ -28,6 +28,7 @@ from nrl_trainer.preflight.findings import Findings
 
 log = logging.getLogger(__name__)
 _NO_IMAGES_ON_MEGATRON = "it has images, and megatron trains only on text; set spec.training.backend to fsdp"
+_NO_IMAGES_FOR_TEACHERS = "it has images, and a teacher reads only text; remove the row, or the teacher"
 
 
 class DataChecks:
@@ -112,6 +113,8 @@ class DataChecks:
         prefix = self._spec.data.reply_prefix if roles.use == "prompts" else None
         limits = TokenLimits.of(self._spec, field, roles.use, context_length)
         image_refusal = _NO_IMAGES_ON_MEGATRON if self._spec.training.backend == "megatron" else None
+        if roles.use == "prompts" and self._spec.teacher_of(field):
+            image_refusal = _NO_IMAGES_FOR_TEACHERS
         return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "", image_refusal)
 
     def _read_set(self, field: str, source: DataSet) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
@@ -25,6 +26,9 @@ from nrl_trainer.rewards.protocol import RewardFn
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.user_code import UserImportError
+
+if TYPE_CHECKING:
+    from nrl_trainer.models.pretrained import Pretrained
 
 # Every attempt reads them. A later row without an answer is a counted error of its step.
 _MAX_ROWS_CHECKED = 20_000
@@ -74,6 +78,13 @@ class RewardChecks:
                 self._auxiliary_info[settings.model.name] = info
             if settings.model.engine_args and VLLM.folder() and VLLM not in unimportable:
                 self._findings.check(settings.field, partial(auxiliary.require_known_arguments, settings))
+
+    def check_teachers(self, policy: "Pretrained") -> None:
+        """Checks that each teacher which could be read suits the policy."""
+        for settings in AuxiliarySettings.all_of(self._spec):
+            info = self._auxiliary_info.get(settings.model.name)
+            if settings.is_teacher and info and self._spec.learns:
+                self._findings.check(settings.field, partial(auxiliary.require_fit_to_teach, settings, info, policy))
 
     def check_auxiliary_weights(
         self, hub: HubClient, set_message: Callable[[str], None], *, download: bool
@@ -141,8 +152,8 @@ class RewardChecks:
             return  # It may ask any of them.
         judge_models = {reward_fn.model_name for reward_fn in reward_fns if isinstance(reward_fn, JudgeReward)}
         for settings in AuxiliarySettings.all_of(self._spec):
-            if settings.model.name not in judge_models:
-                hint = "name it as a judge's model, take auxiliary_models in a function, or remove it"
+            if settings.model.name not in judge_models and not settings.is_teacher:
+                hint = "name it as a reward's model or a teacher, take auxiliary_models in a function, or remove it"
                 self._findings.add(UserError(f"{settings.field}: no reward asks {settings.model.name}; {hint}"))
 
 

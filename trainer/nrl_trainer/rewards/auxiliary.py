@@ -30,6 +30,7 @@ class AuxiliaryModelInfo:
     commit: str | None
     stop_tokens: list[int]
     max_prompt_tokens: int
+    max_length: int  # Of a prompt with its completion.
     parameters: int = 0  # Unknown for a quantized model, or one of a kind that transformers cannot build.
 
 
@@ -39,11 +40,17 @@ class AuxiliarySettings:
 
     field: str
     model: AuxiliaryModel
+    is_teacher: bool = False
+    teacher_top_k: int = 0
 
     @classmethod
     def all_of(cls, spec: TrainingSpec) -> list["AuxiliarySettings"]:
-        models = spec.auxiliary_models or ()
-        return [cls(f"spec.auxiliaryModels[{index}]", model) for index, model in enumerate(models)]
+        all_settings = []
+        for index, model in enumerate(spec.auxiliary_models or ()):
+            is_teacher = model.name in spec.teachers
+            top_k = (spec.algorithm.teacher_top_k or 0) if is_teacher else 0
+            all_settings.append(cls(f"spec.auxiliaryModels[{index}]", model, is_teacher, top_k))
+        return all_settings
 
     @property
     def source(self) -> Model:

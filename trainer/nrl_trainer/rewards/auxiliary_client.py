@@ -1,4 +1,4 @@
-"""How rewards send requests to an auxiliary model.
+"""How rewards and distillation send requests to an auxiliary model.
 
 A transport never blocks. Its `exchange` is a generator that yields until the responses are there, so that the same
 code serves callers that sleep between polls and callers that await.
@@ -7,12 +7,15 @@ code serves callers that sleep between polls and callers that await.
 import asyncio
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
+from nrl_api.causes import Cause, RetryableError
+from nrl_trainer import failures
 from nrl_trainer.experience import Messages
-from nrl_trainer.samples import derive_seed
+from nrl_trainer.samples import Request, TokenScores, derive_seed
 
 _FIRST_POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.2
@@ -27,13 +30,17 @@ class AuxiliaryRequest:
     group: int  # On CPUs, the requests of a group are computed together and apart from all others.
 
 
+AnyRequest = AuxiliaryRequest | Request  # The second is for a teacher, which reads the policy's tokens.
+
+
 @dataclass(frozen=True)
 class AuxiliaryResponse:
-    """An auxiliary model's completion, or the reason why it has none."""
+    """An auxiliary model's completion or scores, or the reason why it has none."""
 
     text: str = ""
     truncated: bool = False
     error: str | None = None  # Why the request could not be sent to the model.
+    scores: TokenScores | None = None
 
 
 class AuxiliaryEngineLost(BaseException):
@@ -46,16 +53,38 @@ Exchange = Generator[None, None, list[AuxiliaryResponse]]  # Yields for as long 
 class AuxiliaryTransport(Protocol):
     """Carries requests to the engines of one auxiliary model."""
 
-    def exchange(self, requests: Sequence[AuxiliaryRequest]) -> Exchange: ...
+    def exchange(self, requests: Sequence[AnyRequest]) -> Exchange: ...
 
 
 def send_and_wait(transport: AuxiliaryTransport, requests: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
     """Returns the response to each request, in order."""
-    exchange = transport.exchange(requests)
-    intervals = _poll_intervals()
-    while (responses := _poll(exchange)) is None:
-        time.sleep(next(intervals))
+    (responses,) = wait_for_all([transport.exchange(requests)])
     return responses
+
+
+def wait_for_all(exchanges: Sequence[Exchange]) -> list[list[AuxiliaryResponse]]:
+    """Returns the responses of each exchange. All of them are under way together."""
+    finished: dict[int, list[AuxiliaryResponse]] = {}
+    intervals = _poll_intervals()
+    while True:
+        for index, exchange in enumerate(exchanges):
+            if index not in finished and (responses := _poll(exchange)) is not None:
+                finished[index] = responses
+        if len(finished) == len(exchanges):
+            return [finished[index] for index in range(len(exchanges))]
+        time.sleep(next(intervals))
+
+
+@contextmanager
+def reporting_lost_engines() -> Iterator[None]:
+    """Turns the loss of an engine into an error after which the run restarts."""
+    try:
+        yield
+    except AuxiliaryEngineLost as lost:
+        failure = failures.describe(lost.__cause__ or lost)
+        cause = failure.cause if failure.cause and failure.cause.budget else Cause.CRASHED
+        message = f"an engine of spec.auxiliaryModels failed: {failure.message}"
+        raise RetryableError(message, cause, failure.address) from lost.__cause__
 
 
 class AuxiliaryModelClient:

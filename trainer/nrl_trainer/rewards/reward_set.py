@@ -5,12 +5,11 @@ from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
-from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.rewards import BUILT_IN, Reward
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer import failures, user_code
-from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost
+from nrl_trainer import user_code
+from nrl_trainer.rewards.auxiliary_client import reporting_lost_engines
 from nrl_trainer.rewards.built_in import BuiltInReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
@@ -52,14 +51,8 @@ class RewardSet:
 
     def run(self, job: ScoringJob, models: AuxiliaryTransports) -> JobOutcomes:
         """Calls each reward of the job's list on the job's inputs."""
-        try:
-            with chdir(self.paths.workdir):
-                return [reward_fn(job.inputs, models) for reward_fn in self.reward_fns[job.list_field]]
-        except AuxiliaryEngineLost as lost:
-            failure = failures.describe(lost.__cause__ or lost)
-            cause = failure.cause if failure.cause and failure.cause.budget else Cause.CRASHED
-            message = f"an engine of spec.auxiliaryModels failed: {failure.message}"
-            raise RetryableError(message, cause, failure.address) from lost.__cause__
+        with reporting_lost_engines(), chdir(self.paths.workdir):
+            return [reward_fn(job.inputs, models) for reward_fn in self.reward_fns[job.list_field]]
 
 
 def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: CodePaths) -> RewardFn:

@@ -68,7 +68,8 @@ class Scorer:
         scored_groups = []
         scores_by_row = []
         for index, group in large_enough.items():
-            episodes = [episode for episode in map(with_reward, group.episodes, scores[index]) if episode]
+            unscored = self._with_default_rewards(group)
+            episodes = [episode for episode in map(with_reward, unscored, scores[index]) if episode]
             if len(episodes) >= min_group_size:
                 scored_groups.append(replace(group, episodes=episodes))
             scores_by_row += [(group.prompt.where, episode_scores) for episode_scores in scores[index]]
@@ -89,6 +90,14 @@ class Scorer:
                 scores.setdefault(reward_input.group, []).append(episode_scores)
         # A group that only its workflow scores is in no job.
         return {index: scores.get(index) or [[] for _ in group.episodes] for index, group in groups.items()}
+
+    def _with_default_rewards(self, group: Group) -> list[Episode]:
+        """Returns the group's episodes. If only a teacher judges their data set, each has a reward of 0."""
+        field = group.prompt.field
+        has_rewards = reward_list_field(self._spec, field) in self._spec.reward_lists
+        if has_rewards or self._spec.algorithm.name != "distill" or not self._spec.teacher_of(field):
+            return group.episodes
+        return [replace(episode, reward=episode.reward or 0.0) for episode in group.episodes]
 
     def _jobs(self, groups: dict[int, Group], seed: int, state: TrlTrainerState) -> list[ScoringJob]:
         """Returns a job for each data set that has rewards."""

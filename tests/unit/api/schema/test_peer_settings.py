@@ -24,7 +24,14 @@ def test_each_of_our_names_is_a_field_and_each_missing_one_has_a_reason():
 @pytest.mark.slow
 def test_trls_names_are_those_of_the_installed_trl():
     trl = pytest.importorskip("trl")
-    configs = (trl.GRPOConfig, trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments)
+    configs = (
+        trl.GRPOConfig,
+        trl.SFTConfig,
+        trl.DPOConfig,
+        trl.DistillationConfig,
+        trl.ModelConfig,
+        trl.ScriptArguments,
+    )
     known = {field.name for config in configs for field in dataclasses.fields(config)} | {"reward_funcs"}
     assert [name for setting in SETTINGS for name in setting.theirs["TRL"] if name not in known] == []
 

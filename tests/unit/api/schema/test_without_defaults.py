@@ -25,7 +25,8 @@ def test_an_example_means_the_same_to_its_trainer(example):
 @pytest.mark.parametrize("preset", ONLINE)
 def test_a_value_that_is_only_another_presets_default_stays(preset):
     grpo = spec().algorithm.document()
-    run_spec = spec(algorithm={"name": preset} | {part: grpo[part] for part in ("kl", "groupSize", "aggregation")})
+    algorithm = {"name": preset, "teacher": "a"} | {part: grpo[part] for part in ("kl", "groupSize", "aggregation")}
+    run_spec = spec(algorithm=algorithm, auxiliaryModels=[{"name": "a", "model": "b"}])
     assert received(run_spec).document() == run_spec.document()
 
 

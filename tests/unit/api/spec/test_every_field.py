@@ -50,7 +50,9 @@ USED_BY = {
     "resumeFrom.state warmUp data.warmUp evaluation.everySteps",
     "updates rl": "algorithm.kl algorithm.entropyBonus algorithm.updates algorithm.overlongPenalty "
     "algorithm.importanceSampling algorithm.importanceCap algorithm.importanceFloor algorithm.dppoThreshold "
-    "algorithm.maskCutOff algorithm.discount algorithm.expert data.expert algorithm.clip",
+    "algorithm.maskCutOff algorithm.discount algorithm.expert data.expert algorithm.clip algorithm.teacher "
+    "algorithm.teacherTopK algorithm.teacherWeight",
+    "updates rl train-rows": "data.mixture[].teacher",
     "updates critic": "algorithm.gaeLambda algorithm.critic",
     "measuring": "evaluation.run",
 }
@@ -94,6 +96,10 @@ COMPANIONS = {
     "algorithm.dppoThreshold": {"algorithm": {"importanceSampling": "dppo"}},
     "algorithm.kl": {"algorithm": {"kl": {"coefficient": 0.5}}},
     "algorithm.maxRounds": {"algorithm": {"sampling": "dynamic"}},
+    "algorithm.teacher": {"auxiliaryModels": [JUDGE]},
+    "algorithm.teacherTopK": {"auxiliaryModels": [JUDGE], "algorithm": {"teacher": "judge"}},
+    "algorithm.teacherWeight": {"auxiliaryModels": [JUDGE], "algorithm": {"teacher": "judge"}},
+    "data.mixture[].teacher": {"auxiliaryModels": [JUDGE], "data": {"train": None}},
     "algorithm.roundSize": {"algorithm": {"sampling": "dynamic"}},
     "algorithm.filterMetric": {"algorithm": {"sampling": "dynamic"}},
     "algorithm.overlongPenalty": {"algorithm": {"overlongPenalty": {"share": 0.5}}},

@@ -11,7 +11,7 @@ from kubectl_nrl.form.state import FormState, validate_document
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.redaction.secret_names import without_secrets
-from nrl_api.spec.presets import PRESETS
+from nrl_api.spec.presets import OFFLINE, PRESETS
 from tests.support.common import AWKWARD, EXAMPLES, PROGRAM, manifest, write_manifest
 
 
@@ -68,14 +68,15 @@ def test_an_empty_section_a_false_and_a_null_that_mean_something_stay(tmp_path):
 @settings(max_examples=20)
 @given(st.lists(st.sampled_from(list(PRESETS)), max_size=4))
 def test_going_through_other_algorithms_loses_nothing(names):
-    algorithm = {"name": "ppo", "critic": {"learningRate": 0.5}, "entropyBonus": 0.1}
-    state = FormState(manifest(algorithm=algorithm, rollout={"temperature": 0.5}), None)
+    algorithm = {"name": "ppo", "critic": {"learningRate": 0.5}, "entropyBonus": 0.1, "teacher": "a"}
+    models = [{"name": "a", "model": "b"}]
+    state = FormState(manifest(algorithm=algorithm, auxiliaryModels=models, rollout={"temperature": 0.5}), None)
     before = spec_of(state)
     for name in names:
         state.put(essentials.ALGORITHM, name)
         spec = spec_of(state)
         assert ("critic" in spec.get("algorithm", {})) == (name == "ppo")
-        assert ("rollout" in spec) == (name not in ("sft", "dpo"))
+        assert ("rollout" in spec) == (name not in OFFLINE)
     state.put(essentials.ALGORITHM, "ppo")
     assert spec_of(state) == before
 
@@ -104,7 +105,11 @@ def test_a_field_that_is_hidden_hides_no_other(tmp_path):
 def test_the_copy_of_a_run_takes_another_algorithms_preset(name, tmp_path):
     state = loading.from_run(validate_document(manifest())[0].document(), tmp_path)
     state.put(essentials.ALGORITHM, name)
-    assert spec_of(state).get("algorithm", {"name": "grpo"}) == {"name": name}
+    teacher = {"teacher": "a"} if name == "distill" else {}
+    if teacher:
+        state.put(field_at("spec.algorithm.teacher"), "a")
+        state.put(field_at("spec.auxiliaryModels"), [{"name": "a", "model": "b"}])
+    assert spec_of(state).get("algorithm", {"name": "grpo"}) == {"name": name} | teacher
 
 
 def test_removing_an_item_keeps_what_is_switched_off_in_the_others(tmp_path):

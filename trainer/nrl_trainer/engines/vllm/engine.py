@@ -14,13 +14,13 @@ from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.training import Lora
 from nrl_trainer import debugging
 from nrl_trainer.devices import DTYPES
-from nrl_trainer.engines import lora_support
+from nrl_trainer.engines import lora_support, scores
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.engines.vllm import images, model_folder, released_layout
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
-from nrl_trainer.samples import Completion, Request, Routes, SamplingFilter
+from nrl_trainer.samples import Completion, Request, Routes, SamplingFilter, Scoring
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
@@ -37,6 +37,7 @@ class _RequestInfo(NamedTuple):
 
     weight_version: int  # The one with which the request began.
     settings: SamplingSettings
+    scoring: Scoring | None
 
 
 class VllmEngine:
@@ -115,13 +116,16 @@ class VllmEngine:
         cache_salt = f"version {self._version}" if group_id is None else f"version {self._version}, {group_id}"
         for request_id, request in requests.items():
             settings = self._config.sampling_settings(request)
-            sampling_params = self._sampling_params(settings, request.seed)
+            if request.scoring:
+                sampling_params = _scoring_params(request.scoring)
+            else:
+                sampling_params = self._sampling_params(settings, request.seed)
             if self._image_prompts and request.images:
                 prompt = self._image_prompts.prompt(request.prompt, request.images, cache_salt)
             else:
                 prompt = tokens_input(request.prompt, cache_salt=cache_salt)
             self._llm.llm_engine.add_request(request_id, prompt, sampling_params, lora_request=self._lora_request)
-            self._in_flight[request_id] = _RequestInfo(self._version, settings)
+            self._in_flight[request_id] = _RequestInfo(self._version, settings, request.scoring)
 
     def step(self) -> dict[str, Completion]:
         if self._waiting_groups and not self._in_flight:
@@ -180,6 +184,10 @@ class VllmEngine:
         )
 
     def _to_completion(self, result: Any) -> Completion:
+        info = self._in_flight.pop(result.request_id)
+        if info.scoring:
+            prompt_logprobs = result.prompt_logprobs
+            return scores.from_prompt_logprobs(prompt_logprobs.token_ids, prompt_logprobs.logprobs, info.scoring)
         (output,) = result.outputs
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a completion with the reason {output.finish_reason}")
@@ -187,7 +195,6 @@ class VllmEngine:
         # Each position has the sampled token's log-prob, and then those of the likeliest tokens.
         logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
         truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
-        info = self._in_flight.pop(result.request_id)
         routes = self._routes(result) if self._config.reports_routes else None
         return Completion(
             tokens,
@@ -219,6 +226,21 @@ def require_known_arguments(rollout: Rollout) -> None:
         raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{hint}")
 
 
+def _scoring_params(scoring: Scoring) -> Any:
+    """vLLM scores a prompt only as part of sampling, so it is asked for one token."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    return SamplingParams(
+        max_tokens=1,
+        temperature=0,
+        prompt_logprobs=scoring.top_k,
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
 def _kept_counts(flat_logprobs: Any) -> list[int]:
     """Returns how many tokens top-p and top-k kept at each position, or 0 where they kept all that were reported."""
     counts = []
@@ -240,6 +262,7 @@ def _common_options(config: EngineConfig) -> dict[str, object]:
         "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
         "enable_prefix_caching": True,
         "logprobs_mode": "processed_logprobs",
+        "max_logprobs": max(_MAX_COUNTED_TOKENS, config.max_scored_top_k),
         "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
         "weight_transfer_config": {"backend": BACKEND},
         "use_tqdm_on_load": False,
