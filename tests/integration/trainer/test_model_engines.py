@@ -13,6 +13,10 @@ pytestmark = [pytest.mark.parity, pytest.mark.slow]
 PROMPTS = [[3 + index % 40 for index in range(length)] for length in (70, 5, 1)]
 GROUPS = [[Request(prompt, seed) for seed in range(4)] for prompt in PROMPTS]
 CHUNKED_PREFILL = {"max_num_batched_tokens": 64, "max_num_seqs": 16}
+# vLLM takes Llama 4 only with one expert for a token, and with chunks of whole blocks of its cache.
+_LLAMA4 = {"num_experts_per_tok": 1, "attention_chunk_size": 32}
+# Cohere's usual factor would leave so little of an update that stale weights could pass.
+OVERRIDES = {"llama4": {"text_config": _LLAMA4}, "llama4_text": _LLAMA4, "cohere2": {"logit_scale": 1.0}}
 
 
 def assert_the_engine_follows(trainer, folder):
@@ -36,7 +40,9 @@ def assert_the_engine_follows(trainer, folder):
 def test_logprobs_match_the_trainers_after_an_update(world, tmp_path, model_type):
     arguments = {} if model_type == "glm4_moe_lite" else CHUNKED_PREFILL  # On a CPU, MLA reads a prompt whole.
     path = model_types.build(tmp_path, model_type)
-    trainer = world.trainer(path, rollout={"engine": "vllm", "engineArgs": arguments}, training={"learningRate": 0.01})
+    rollout = {"engine": "vllm", "engineArgs": arguments}
+    model = {"configOverrides": OVERRIDES.get(model_type)}
+    trainer = world.trainer(path, model=model, rollout=rollout, training={"learningRate": 0.01})
     assert_the_engine_follows(trainer, tmp_path / "sync")
 
 

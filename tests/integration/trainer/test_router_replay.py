@@ -70,6 +70,16 @@ def test_replay_closes_the_gap(world, tmp_path, model_type):
     assert "routeMismatchShare" not in own
 
 
+@slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_megatron_replays_with_its_fastest_layers(world, model, name):
+    trainer = world.trainer(model(name), backend="megatron", rollout=ROLLOUT, model={"dtype": "bfloat16"})
+    batch = disagreeing_rollouts(trainer)
+    replayed = measure(trainer, batch)
+    assert replayed["routeMismatchShare"] > 0.1
+    assert replayed["logprobGap"] < measure(trainer, without_routes(batch))["logprobGap"] / 2
+
+
 def test_the_field_turns_it_off(world, model):
     trainer = world.trainer(model("qwen3_moe"), rollout=ROLLOUT, training={"routerReplay": False})
     assert not worker_configs.engine_config(trainer.spec, trainer.model, "float32").reports_routes

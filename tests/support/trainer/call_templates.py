@@ -182,6 +182,13 @@ CALL_TEMPLATES = {
         f'[TOOL_CALLS][{{"name": "add", "arguments": {_AB}, "id": "abcDEF123"}}]',
         "{{ m.tool_call_id }}:{{ m.content }}",
     ),
+    "nemotron list": _closed(
+        "{% if m.tool_calls %}<TOOLCALL>["
+        + _each_call("{{ c.function | tojson }}{{ '' if loop.last else ', ' }}")
+        + "]</TOOLCALL>{% endif %}",
+        f'<TOOLCALL>[{{"name": "add", "arguments": {_AB}}}]</TOOLCALL>',
+        "</TOOLCALL>",
+    ),
     "harmony": CallTemplate(
         _HARMONY,
         f" to=functions.add<|channel|>commentary <|constrain|>json<|message|>{_AB}",

@@ -45,6 +45,8 @@ _SHARED_KEYS = _WINDOW | {
 _GEMMA3N = _SHARED_KEYS | {"laurel_rank": 8, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]}
 _GEMMA4 = _SHARED_KEYS | {"global_head_dim": 64, "final_logit_softcapping": 2.0, "pad_token_id": 2}
 _LLAMA4 = {"intermediate_size_mlp": 96, "attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 4}
+_SCALED_QUERIES = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 8}
+_SCALED_QUERIES |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _PATCHES = _TOWER | {"image_size": 16, "patch_size": 4}
 
@@ -140,11 +142,12 @@ MODEL_TYPES = {
     "mamba2": _packed(num_heads=4),
     "minimax": _unpacked(block_size=4),
     "minimax_m2": _shared(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),  # Only vLLM reads these.
+    "ministral3": _shared(rope_parameters=_SCALED_QUERIES),
     "mistral": _shared(**_WINDOW),
     "mistral3": _shared(text_config=_text("mistral"), vision_config=_PATCHES | {"head_dim": 16}),
     "mixtral": _shared(),
     "nemotron": _unpacked(),
-    "nemotron_h": _packed(layers_block_type=["linear_attention", "moe", "full_attention", "mlp"]),
+    "nemotron_h": _packed(layers_block_type=["linear_attention", "moe", "full_attention", "mlp"], time_step_min=0.05),
     "olmo2": _shared(),
     "olmo3": _shared(**_ALTERNATING),
     "olmoe": _shared(),
@@ -182,7 +185,10 @@ VLLM_BESIDE_A_TRAINER = [
     "glm4_moe",
     "glm4_moe_lite",
     "lfm2",
+    "llama4",
+    "llama4_text",
     "minimax_m2",
+    "ministral3",
     "mistral3",
     "mixtral",
     "qwen3_next",

@@ -12,7 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 def load(path):
     is_multimodal = hasattr(AutoConfig.from_pretrained(path), "vision_config")
     auto_class = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    return auto_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+    model = auto_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+    if model.config.model_type == "nemotron_h":  # transformers has a lower limit, which vLLM and the release lack.
+        for mixer in (module for module in model.modules() if hasattr(module, "time_step_limit")):
+            mixer.time_step_limit = (0.0, torch.inf)
+    return model
 
 
 def logits(model, prompt, completion):

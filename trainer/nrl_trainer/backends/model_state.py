@@ -220,16 +220,17 @@ class ModelState:
 
         They stay in the optimizer, so that a checkpoint has the same contents whether or not they are frozen.
         """
-        prefixes = self._config.frozen_prefixes
+        name_parts = self._config.frozen_name_parts
         optimizer = self._config.training.optimizer
 
         def frozen(kind: TensorKind) -> list[Tensor]:
-            return [shard.tensor for shard in self.policy.shards(kind) if shard.name.startswith(prefixes)]
+            shards = self.policy.shards(kind)
+            return [shard.tensor for shard in shards if any(part in f".{shard.name}" for part in name_parts)]
 
-        if prefixes:
+        if name_parts:
             for tensor in [*frozen("grad"), *frozen("exp_avg")]:
                 tensor.zero_()
-        if not (prefixes and optimizer and optimizer.weight_decay):
+        if not (name_parts and optimizer and optimizer.weight_decay):
             yield
             return
         undecayed = [weight.clone() for weight in frozen("weight")]

@@ -77,7 +77,7 @@ class BackendConfig:
     critic_path: str | None = None
     packing: Packing = Packing.PACKED  # The fastest that a backend may choose.
     replays_routes: bool = False  # Samples may come with the experts that an engine chose.
-    frozen_prefixes: tuple[str, ...] = ()  # The policy's weights whose names begin with one of these do not change.
+    frozen_name_parts: tuple[str, ...] = ()  # The policy's weights whose names contain one of these do not change.
     is_critic: bool = False  # The model gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
     load_options: LoadOptions = field(default_factory=LoadOptions)

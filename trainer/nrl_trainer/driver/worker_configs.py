@@ -31,7 +31,7 @@ def backend_config(
         critic_path=critic.path if critic else None,
         packing=Packing.SHARED_PROMPTS if _shares_prompts(spec) else Packing.PACKED,
         replays_routes=replays_routes(spec, model),
-        frozen_prefixes=_frozen_prefixes(spec, model),
+        frozen_name_parts=_frozen_name_parts(spec, model),
         plan=(plan or memory_plan.minimal(spec)).trainer,
         load_options=model.load_options,
         critic_load_options=(critic or model).load_options,
@@ -85,8 +85,8 @@ def _engine_length(spec: TrainingSpec, model: Pretrained) -> int:
     return min(spec.max_engine_tokens, context_length(model.read_config()) or spec.max_engine_tokens)
 
 
-def _frozen_prefixes(spec: TrainingSpec, model: Pretrained) -> tuple[str, ...]:
-    return routers.weight_prefixes(build_meta_model(model.read_config())) if spec.training.freeze_router else ()
+def _frozen_name_parts(spec: TrainingSpec, model: Pretrained) -> tuple[str, ...]:
+    return routers.weight_name_parts(build_meta_model(model.read_config())) if spec.training.freeze_router else ()
 
 
 def _shares_prompts(spec: TrainingSpec) -> bool:

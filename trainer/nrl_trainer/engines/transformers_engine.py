@@ -241,7 +241,7 @@ class TransformersEngine:
             dtype=DTYPES[self._config.precision],
             attn_implementation=architecture.own_attention(hf_config),
         )
-        return architecture.without_unused_towers(model)
+        return architecture.as_released(architecture.without_unused_towers(model))
 
     def _load_weights(self, weights: dict[str, Tensor]) -> list[str]:
         """Copies a bucket into the model, and returns the names of the weights that the model has."""

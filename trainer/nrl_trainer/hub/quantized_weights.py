@@ -23,6 +23,7 @@ ReadStored = Callable[[str, Slices], "Tensor"]
 
 CONFIG_KEY = "quantization_config"
 _FP8_SCALES = "_scale_inv"
+_DEEPSEEK_V4_SCALES = ".scale"  # In place of `.weight`.
 _FP8_ACTIVATION_SCALES = (".activation_scale", ".input_scale")
 _MXFP4_BLOCKS = "_blocks"
 _MXFP4_SCALES = "_scales"
@@ -50,10 +51,11 @@ class _BlockFp8Weight:
     name: str
     shape: Shape
     block_shape: Shape
+    scales_name: str
 
     @property
     def stored_names(self) -> tuple[str, ...]:
-        return (self.name, self.name + _FP8_SCALES, *(self._layer + suffix for suffix in _FP8_ACTIVATION_SCALES))
+        return (self.name, self.scales_name, *(self._layer + suffix for suffix in _FP8_ACTIVATION_SCALES))
 
     @property
     def scales_shape(self) -> Shape:
@@ -68,7 +70,7 @@ class _BlockFp8Weight:
         import torch
 
         *leading, rows, columns = slices
-        scales = read_stored(self.name + _FP8_SCALES, (*leading, slice(None), slice(None)))
+        scales = read_stored(self.scales_name, (*leading, slice(None), slice(None)))
         if scales.dtype == torch.uint8:  # Each byte is a power of two.
             scales = scales.view(torch.float8_e8m0fnu)
         block_of_row = torch.arange(rows.start, rows.stop, device="cpu") // self.block_shape[0]
@@ -128,9 +130,8 @@ def find(settings: Json, stored_shapes: Mapping[str, Shape]) -> dict[str, Quanti
     method = settings["quant_method"]
     weights: dict[str, QuantizedWeight] = {}
     for stored_name in stored_shapes:
-        if method == "fp8" and stored_name.endswith(_FP8_SCALES):
-            name = stored_name.removesuffix(_FP8_SCALES)
-            weights[name] = _block_fp8_weight(name, stored_shapes, tuple(settings["weight_block_size"]))
+        if method == "fp8" and (name := _weight_scaled_by(stored_name, stored_shapes)):
+            weights[name] = _block_fp8_weight(name, stored_name, stored_shapes, tuple(settings["weight_block_size"]))
         elif method == "mxfp4" and stored_name.endswith(_MXFP4_BLOCKS):
             name = stored_name.removesuffix(_MXFP4_BLOCKS)
             weights[name] = _mxfp4_weight(name, stored_shapes)
@@ -143,9 +144,19 @@ def find(settings: Json, stored_shapes: Mapping[str, Shape]) -> dict[str, Quanti
     return weights
 
 
-def _block_fp8_weight(name: str, stored_shapes: Mapping[str, Shape], block_shape: Shape) -> _BlockFp8Weight:
-    weight = _BlockFp8Weight(name, stored_shapes.get(name, ()), block_shape)
-    if len(weight.shape) < 2 or stored_shapes[name + _FP8_SCALES] != weight.scales_shape:
+def _weight_scaled_by(name: str, stored_shapes: Mapping[str, Shape]) -> str | None:
+    """Returns the FP8 weight whose scales have this name, or None if it is another tensor's."""
+    if name.endswith(_FP8_SCALES):
+        return name.removesuffix(_FP8_SCALES)
+    weight_name = f"{name.removesuffix(_DEEPSEEK_V4_SCALES)}.weight"
+    return weight_name if name.endswith(_DEEPSEEK_V4_SCALES) and weight_name in stored_shapes else None
+
+
+def _block_fp8_weight(
+    name: str, scales_name: str, stored_shapes: Mapping[str, Shape], block_shape: Shape
+) -> _BlockFp8Weight:
+    weight = _BlockFp8Weight(name, stored_shapes.get(name, ()), block_shape, scales_name)
+    if len(weight.shape) < 2 or stored_shapes[scales_name] != weight.scales_shape:
         raise _mismatch(name, f"fp8 in blocks of {list(block_shape)}")
     return weight
 

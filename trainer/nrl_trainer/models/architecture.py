@@ -55,6 +55,14 @@ def without_unused_towers(model: Any) -> Any:
     return model
 
 
+def as_released(model: Any) -> Any:
+    """Corrects where transformers computes another model than the one that was released, and returns it."""
+    if model.config.model_type == "nemotron_h":  # It limits the time steps to those that it initializes them with.
+        for mixer in recurrent_layers(model):
+            mixer.time_step_limit = tuple(model.config.time_step_limit)
+    return model
+
+
 def recurrent_layers(model: Any) -> list[Any]:
     """Returns the layers that carry state along the tokens: gated delta nets, Mamba mixers and short convolutions.
 

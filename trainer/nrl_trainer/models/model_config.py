@@ -43,7 +43,8 @@ def read_tokenizer(path: str, options: LoadOptions) -> Any:
     from transformers import AutoTokenizer
 
     with remote_code.importing(path) if options.trusts_remote_code else nullcontext():
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=options.trusts_remote_code)
+        # Mistral's own tokenizer, which it would take beside a tekken.json, has no chat template and no offsets.
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=options.trusts_remote_code, mistral_format=False)
 
 
 def dequantizes(path: str, options: LoadOptions) -> bool:

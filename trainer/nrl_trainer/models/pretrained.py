@@ -126,6 +126,9 @@ class Pretrained:
             processor.tokenizer = self.tokenizer
             processor.chat_template = self.tokenizer.chat_template
         (processor or self.tokenizer).save_pretrained(folder)
+        if not processor:  # A wrapper that was trained on text keeps its towers, which need these to be served.
+            for file in Path(self.path).glob("*processor_config.json"):
+                shutil.copyfile(file, folder / file.name)
 
     def _save_generation_config(self, folder: Path, config: Any) -> None:
         """Saves the model's own generation config, with every token that the run stopped at as an end token."""

@@ -16,6 +16,7 @@ from nrl_trainer.models.hf_mapping import stored_weights
 # Takes a layer's index and the experts that its router chose, as [token, choice]. Returns the experts to use.
 ChooseExperts = Callable[[int, Tensor], Tensor]
 _ROUTER_NAMES = ("gate", "router")
+_FROM_THE_LAYER = r"\w+\.\d+\..*"
 
 
 def find(model: Any) -> dict[str, nn.Module]:
@@ -30,11 +31,14 @@ def find(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def weight_prefixes(model: Any) -> tuple[str, ...]:
-    """Returns what the names of the routers' weights begin with, in the model's files and in an adapter's."""
+def weight_name_parts(model: Any) -> tuple[str, ...]:
+    """Returns what the names of the routers' weights contain, such as `.layers.0.mlp.gate.`.
+
+    What comes before that differs between a family's files, and in an adapter's.
+    """
     modules = tuple(f"{name}." for name in find(model))
     in_files = [weight.name for weight in stored_weights(model) if weight.source.startswith(modules)]
-    return (*in_files, *(f"base_model.model.{module}" for module in modules))
+    return tuple(f".{re.findall(_FROM_THE_LAYER, name)[0]}" for name in (*in_files, *modules))
 
 
 def intercept(model: Any, choose: ChooseExperts) -> None:

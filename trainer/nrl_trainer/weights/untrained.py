@@ -1,6 +1,10 @@
-"""The weights of a multimodal model that the trainer never loads. An export copies them from the model's files."""
+"""The weights that the trainer never loads: a wrapper's towers, and layers for multi-token prediction.
 
-from collections.abc import Callable, Collection, Iterator
+An export copies them from the model's files.
+"""
+
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,20 +25,27 @@ GetShards = Callable[[], list[Shard]]
 @contextmanager
 def with_untrained_weights(get_shards: GetShards, model_path: str, hf_config: Any) -> Iterator[GetShards]:
     """Yields a function that returns the trained shards and the untrained ones. All ranks call this together."""
-    if not is_multimodal(hf_config):
-        yield get_shards
-        return
-    trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})
     with weight_files.opened(Path(model_path)) as files:
-        untrained = _untrained_shards(files, trained_names)
+        if is_multimodal(hf_config):
+            trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})
+            # An output layer that is not among the trained weights is tied to the embedding, and its copy is stale.
+            names = {name for name in files.shapes() if name not in trained_names and not name.endswith(HEAD)}
+        else:
+            names = {name for name in files.shapes() if _predicts_further_tokens(name, hf_config)}
+        untrained = _whole_shards(files, names)
         yield lambda: get_shards() + untrained
 
 
-def _untrained_shards(files: WeightFileReader, trained_names: Collection[str]) -> list[Shard]:
-    """Returns a whole shard for each other tensor of the files, such as a vision tower's. Rank 0 reads them.
+def _predicts_further_tokens(name: str, hf_config: Any) -> bool:
+    """Whether the weight is for multi-token prediction. DeepSeek and GLM number those layers on from the last."""
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    has_such_layers = getattr(hf_config, "num_nextn_predict_layers", 0) or getattr(hf_config, "num_mtp_layers", 0)
+    return name.startswith("mtp.") or bool(has_such_layers and layer and int(layer[1]) >= hf_config.num_hidden_layers)
 
-    An output layer that is not among the trained weights is tied to the embedding, and its stored copy is stale.
-    """
+
+def _whole_shards(files: WeightFileReader, names: set[str]) -> list[Shard]:
+    """Returns a shard for each of these tensors of the files. Rank 0 reads them."""
+    shapes = files.shapes()
     return [
         Shard(
             name,
@@ -45,6 +56,6 @@ def _untrained_shards(files: WeightFileReader, trained_names: Collection[str]) -
             compute=partial(files.read_whole, name),
             keeps_dtype=True,
         )
-        for name, shape in files.shapes().items()
-        if name not in trained_names and not name.endswith(HEAD)
+        for name, shape in shapes.items()
+        if name in names
     ]

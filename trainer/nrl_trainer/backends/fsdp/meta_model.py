@@ -11,6 +11,12 @@ from nrl_trainer.models import architecture
 from nrl_trainer.models.hf_mapping import has_two_layouts, stored_weights
 from nrl_trainer.weights.shards import Shard, load_shards
 
+# transformers reads these names of the released files, but does not give them back.
+_DEEPSEEK_V4_NAMES = {
+    "embed_tokens.weight": "embed.weight",
+    **{f"hc_head.hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+}
+
 
 def build(config: Any, files: WeightFileReader, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns the model with its parameters on `meta` and its buffers on `device`.
@@ -23,7 +29,7 @@ def build(config: Any, files: WeightFileReader, dtype: torch.dtype, device: torc
     model = architecture.model_class(config).from_pretrained(
         None, config=config, state_dict=empty, dtype=dtype, device_map="meta", attn_implementation=attention
     )
-    model = architecture.without_unused_towers(model)
+    model = architecture.as_released(architecture.without_unused_towers(model))
     _tie_if_stored_twice(model, files)
     _compute_buffers(model, device)
     return model
@@ -46,7 +52,8 @@ def _name_in_files(files: WeightFileReader, model: Any, shard: Shard) -> str:
 
     A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer.
     """
-    for name in (shard.name, shard.name.removeprefix(f"{model.base_model_prefix}.")):
+    bare_name = shard.name.removeprefix(f"{model.base_model_prefix}.")
+    for name in (shard.name, bare_name, _DEEPSEEK_V4_NAMES.get(bare_name, bare_name)):
         if name in files:
             return name
     heads = tuple(head for head, source in model.all_tied_weights_keys.items() if _same_layer(source, shard.name))

@@ -30,7 +30,7 @@ def build(description: ModelDescription, config: BackendConfig) -> Any:
     """Returns the `TransformerConfig`. Later options take the place of earlier ones."""
     options = _run_options(config) | _model_options(description) | _attention_options(description)
     if description.experts and description.has_experts:
-        options |= _expert_options(description.experts)
+        options |= _expert_options(description.experts, config.replays_routes)
     return TransformerConfig(**options)
 
 
@@ -100,7 +100,7 @@ def _attention_options(description: ModelDescription) -> _Options:
     return options
 
 
-def _expert_options(experts: Experts) -> _Options:
+def _expert_options(experts: Experts, replays_routes: bool) -> _Options:
     options: _Options = {
         "num_moe_experts": experts.count,
         "moe_ffn_hidden_size": experts.size,
@@ -111,7 +111,7 @@ def _expert_options(experts: Experts) -> _Options:
         "moe_shared_expert_intermediate_size": experts.shared_size,
         "moe_grouped_gemm": HAVE_TE,
         "moe_permute_fusion": HAVE_TE,
-        "moe_router_fusion": HAVE_TE,
+        "moe_router_fusion": HAVE_TE and not replays_routes,  # The fused kernel chooses the experts itself.
     }
     if routing := experts.sigmoid_routing:
         options |= {

@@ -67,6 +67,9 @@ class VllmEngine:
             options |= images.options(vision.FAMILIES[hf_config.model_type], config.gpu)
         elif architecture.is_multimodal(hf_config):
             options["language_model_only"] = True
+        text_config = hf_config.get_text_config()
+        if text_config.model_type == "llama4_text":  # vLLM would go by the longest sample, and not by the config.
+            options["override_generation_config"] = {"attn_temperature_tuning": text_config.attn_temperature_tuning}
         if hf_config.model_type in released_layout.MODEL_TYPES:
             options["load_format"] = released_layout.LOAD_FORMAT
         options |= config.rollout.engine_args or {}

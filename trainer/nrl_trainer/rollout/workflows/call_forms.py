@@ -172,6 +172,7 @@ MISTRAL_LIST = CallForm(
     is_list=True,
     has_nine_character_ids=True,
 )
+NEMOTRON_LIST = CallForm("Nemotron Nano 2", "<TOOLCALL>", "</TOOLCALL>", _json_call("<TOOLCALL>"), is_list=True)
 HARMONY = CallForm(
     "GPT-OSS",
     # The template names the recipient before the channel, and the model mostly after it.
@@ -203,6 +204,7 @@ FORMS = (
     DEEPSEEK_DSML,
     MISTRAL,
     MISTRAL_LIST,
+    NEMOTRON_LIST,
     HARMONY,
     GEMMA,
 )

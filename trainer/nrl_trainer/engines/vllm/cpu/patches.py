@@ -84,8 +84,10 @@ def install() -> None:
 def _with_whole_images(build: Callable[..., Any]) -> Callable[..., Any]:
     """Hands on where attention is not causal, as within Gemma 3's images. vLLM's backend for a CPU drops that."""
 
-    def build_metadata(builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
-        metadata = build(builder, common_prefix_len, common_attn_metadata, **options)
+    def build_metadata(
+        builder: Any, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        metadata = build(builder, common_prefix_len, common_attn_metadata, fast_build)
         images = common_attn_metadata.mm_req_doc_ranges
         if images and any(images.values()):
             kernels.show_whole_images(metadata.scheduler_metadata, images)
