@@ -124,6 +124,16 @@ class Evaluated(Record):
     )
 
 
+class BestEvaluation(Record):
+    """The best result among a run's evaluations."""
+
+    step: int = Field(description="The step whose weights did best.")
+    metric: str = Field(
+        description="`spec.checkpoints.best` if that is an evaluation's metric, and otherwise the first set's main one."
+    )
+    value: float = Field(description="The metric's value at that step.")
+
+
 class Checkpoint(Record):
     """A complete checkpoint, as the status lists it."""
 
@@ -315,6 +325,33 @@ class Usage(Record):
     counted_at: datetime = Field(description="The time up to which the usage is counted.")
 
 
+class EndedSpec(Record):
+    """What the operator remembers of an ended run's spec, to tell whether an edit resumes the run."""
+
+    hash: str = Field(description="Identifies the fields of which a change would resume the run.")
+    resume_count: int = Field(default=0, description="The value of `spec.resume.count`.")
+    rewind: str | None = Field(default=None, description="The step and the count of `spec.resume.rewind`.")
+
+
+class SweepScore(Record):
+    """A run's result at one of `spec.sweep.stopLosers.atSteps`."""
+
+    step: int = Field(description="That step.")
+    value: float = Field(description="The metric's value in the first evaluation from that step on.")
+
+
+class SweepStanding(Record):
+    """How a run compares with the others of its sweep."""
+
+    scores: list[SweepScore] = Field(
+        default_factory=list, max_length=16, description="The run's results so far, the earliest first."
+    )
+    stopped: str | None = Field(default=None, description="Says why the sweep has stopped the run, while it is so.")
+    stopped_at_count: int | None = Field(
+        default=None, description="`spec.resume.count` when the sweep stopped the run, which it does only once."
+    )
+
+
 class Status(Record):
     """All that the operator knows of a run."""
 
@@ -341,6 +378,7 @@ class Status(Record):
         max_length=MAX_EVALUATIONS,
         description="The first evaluation and the latest ones, oldest first.",
     )
+    best_evaluation: BestEvaluation | None = Field(default=None, description="The best of all evaluations so far.")
     run_directory: str | None = Field(default=None, description="The run directory, as the run's pods see it.")
     checkpoints: list[Checkpoint] = Field(
         default_factory=list, max_length=MAX_CHECKPOINTS, description="The complete checkpoints, newest first."
@@ -381,4 +419,9 @@ class Status(Record):
     pod_uid: str | None = Field(
         default=None, description="The label `nrl.dev/uid` of its pods, if it took them over from an earlier run."
     )
+    source_directory: str | None = Field(
+        default=None, description="The directory of the run that `spec.model.fromRun` names, once the wait is over."
+    )
+    sweep: SweepStanding | None = Field(default=None, description="Says how the run compares within its sweep.")
+    ended_spec: EndedSpec | None = Field(default=None, description="Describes the spec of a run that has ended.")
     usage: Usage | None = Field(default=None, description="Says what the run has cost, over all attempts.")

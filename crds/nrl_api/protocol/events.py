@@ -10,6 +10,7 @@ from nrl_api.protocol.progress import first_and_latest
 from nrl_api.schema.base import Record
 from nrl_api.status import (
     MAX_CHECKPOINTS,
+    BestEvaluation,
     Checkpoint,
     Evaluated,
     MemoryEstimate,
@@ -63,6 +64,7 @@ class EvaluationsUpdate(Record):
 
     kind: Literal["measured"] = "measured"
     evaluations: list[Evaluated]
+    best: BestEvaluation | None = None  # Of all, and not only of those that are listed.
 
 
 class SaveAnswered(Record):
@@ -162,6 +164,7 @@ class AttemptSummary(Record):
     progress: Progress | None = None
     checkpoints: list[Checkpoint] | None = None
     evaluations: list[Evaluated] | None = None
+    best_evaluation: BestEvaluation | None = None
     save_answer: SaveAnswer | None = None
     concerns: dict[str, str] = Field(default_factory=dict)
     paused: list[Pause] = Field(default_factory=list)
@@ -202,7 +205,8 @@ class AttemptSummary(Record):
             case CheckpointsUpdate():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
             case EvaluationsUpdate():
-                return self.model_copy(update={"evaluations": first_and_latest(event.evaluations)})
+                listed = first_and_latest(event.evaluations)
+                return self.model_copy(update={"evaluations": listed, "best_evaluation": event.best})
             case SaveAnswered():
                 return self.model_copy(update={"save_answer": event.answer})
             case WarningRaised():

@@ -4,9 +4,12 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from nrl_api.status import MAX_CURVE_POINTS, MAX_EVALUATIONS, Evaluated, Progress
+from nrl_api.status import MAX_CURVE_POINTS, MAX_EVALUATIONS, BestEvaluation, Evaluated, Progress
+
+if TYPE_CHECKING:  # A reader of events need not load the spec.
+    from nrl_api.spec.recovery import Best
 
 _Item = TypeVar("_Item")
 
@@ -31,6 +34,15 @@ def progress_of(step: int, total: int | None, rows: Sequence[Mapping[str, float]
 def evaluations_of(rows: Sequence[Mapping[str, float]]) -> list[Evaluated]:
     """Returns the evaluations that the status keeps, from the rows of `evaluations.jsonl`."""
     return [Evaluated(step=int(row["step"]), metrics=_status_metrics(row)) for row in first_and_latest(rows)]
+
+
+def best_evaluation(rows: Sequence[Mapping[str, float]], by: "Best | None") -> BestEvaluation | None:
+    """Returns the best of the rows of `evaluations.jsonl`, and of equals the newest. None if none has the metric."""
+    if not by:
+        return None
+    measured = (row for row in reversed(rows) if math.isfinite(row.get(by.metric, math.nan)))
+    best = max(measured, key=lambda row: by.sign * row[by.metric], default=None)
+    return BestEvaluation(step=int(best["step"]), metric=by.metric, value=_rounded(best[by.metric])) if best else None
 
 
 def step_phases(metrics: Mapping[str, _Item]) -> dict[str, _Item]:

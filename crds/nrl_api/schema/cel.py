@@ -11,6 +11,8 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from pydantic_core import InitErrorDetails, ValidationError
+
 from nrl_api.schema.base import CelRule, Document, FieldError, Inapplicable, Json
 from nrl_api.schema.markers import Marker, fields_marked, section_model
 
@@ -77,10 +79,21 @@ def cel_rules(rules: Iterable[ValidationRule]) -> tuple[CelRule, ...]:
 
 
 def enforce(rules: Iterable[ValidationRule], document: Json) -> None:
-    """Checks the rules offline, and raises `FieldError` for the first that the document breaks."""
+    """Checks the rules offline, and raises for the first that the document breaks, and for each field to remove.
+
+    Other rules that it breaks may only follow from the first, and all may follow from a wrong mode.
+    """
+    errors: dict[str, FieldError] = {}
     for rule in rules:
-        if rule.when.holds(document):
-            raise FieldError(rule.field, rule.message)
+        if (not errors or rule.inapplicable) and rule.when.holds(document):
+            errors.setdefault(rule.field, FieldError(rule.field, rule.message))
+        if "mode" in errors:
+            break
+    if errors:
+        details = [
+            InitErrorDetails(type="value_error", input=document, ctx={"error": error}) for error in errors.values()
+        ]
+        raise ValidationError.from_exception_data("Spec", details)  # The only way for a validator to raise several.
 
 
 def given(*paths: str) -> Predicate:

@@ -2,16 +2,23 @@
 
 from collections.abc import Iterator
 
+from nrl_api.names import INACTIVE_PHASES
 from nrl_api.schema.base import CelRule, Document, Json
 from nrl_api.schema.markers import Changes, DeclaredField, fields_marked, paths_marked, section_model
 
+_AT_REST = f"(oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('') in {list(INACTIVE_PHASES)})"
+_WHILE_AT_REST = "only while the run is stopped or has ended; see kubectl nrl resume --help"
+
 
 def transition_rules(spec_model: type[Document]) -> Iterator[CelRule]:
-    """Yields the rules that compare an edited spec with the stored one. They have no offline counterpart."""
+    """Yields the rules that compare an edited run with the stored one. They have no offline counterpart.
+
+    They stand at the root of the RLRun, since only its status says that it has ended.
+    """
     for path in paths_marked(spec_model, Changes.NEVER):
-        yield CelRule(_unchanged(path), "cannot change; launch a new run", path)
+        yield CelRule(_unchanged(path), "cannot change; launch a new run", f"spec.{path}")
     for path in paths_marked(spec_model, Changes.WHILE_STOPPED):
-        yield CelRule(f"{_unchanged(path)} || oldSelf.suspend", "can change only while the run is stopped", path)
+        yield CelRule(f"{_unchanged(path)} || {_AT_REST}", f"can change {_WHILE_AT_REST}", f"spec.{path}")
     for pod_group in fields_marked(spec_model, Changes.REPLICAS_LIVE):
         yield from _scaling_rules(pod_group)
 
@@ -37,16 +44,26 @@ def _scaling_rules(pod_group: DeclaredField) -> Iterator[CelRule]:
     fixed_keys = [info.alias for name, info in group_model.model_fields.items() if name != "replicas"]
     pods_unchanged = " && ".join(_unchanged(f"{path}.{key}") for key in fixed_keys)
     yield CelRule(
-        f"oldSelf.suspend || has(self.{path}) == has(oldSelf.{path})",
-        "can be added or removed only while the run is stopped",
-        path,
+        f"has(self.spec.{path}) == has(oldSelf.spec.{path}) || {_AT_REST}",
+        f"can be added or removed {_WHILE_AT_REST}",
+        f"spec.{path}",
     )
+    has_pods = f"has(self.spec.{path}) && has(oldSelf.spec.{path})"
     yield CelRule(
-        f"oldSelf.suspend || !has(self.{path}) || !has(oldSelf.{path}) || ({pods_unchanged})",
-        "all but replicas can change only while the run is stopped",
-        path,
+        f"!({has_pods}) || ({pods_unchanged}) || {_AT_REST}",
+        f"all but replicas can change {_WHILE_AT_REST}",
+        f"spec.{path}",
+    )
+    # The queue may be the profile's, which only the status shows.
+    has_queue = "has(oldSelf.spec.queue) || oldSelf.?status.?queue.hasValue()"
+    yield CelRule(
+        f"!({has_pods}) || !({has_queue}) || self.spec.{path}.replicas == oldSelf.spec.{path}.replicas || {_AT_REST}",
+        "a run with a queue was admitted at its size; stop it, scale it, and resume it",
+        f"spec.{path}.replicas",
     )
 
 
 def _unchanged(path: str) -> str:
-    return f"(has(self.{path}) ? has(oldSelf.{path}) && self.{path} == oldSelf.{path} : !has(oldSelf.{path}))"
+    new = f"self.spec.{path}"
+    old = f"oldSelf.spec.{path}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"

@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
+from nrl_api.schema.base import CelRule, FieldError, Json, Strict, one_of
 from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import BucketUri, Location, ObjectName, Word
+from nrl_api.spec.data import EvalSet
 from nrl_api.spec.pods import STORAGE_PATH
 
 _YEAR = 366 * 86400
@@ -64,6 +65,27 @@ class Best(Strict):
         """Returns the default. DPO goes by its accuracy, since the loss of a warm-up would compete with its own."""
         metrics = {"sft": "loss", "dpo": "accuracy", "reward-model": "accuracy", "distill": "teacherKl"}
         return cls(metric=metrics.get(name, "reward"))
+
+    @classmethod
+    def of_spec(cls, spec: Json) -> Self:
+        """Returns the criterion of a spec as the cluster or a run directory holds it."""
+        rule = spec.get("checkpoints", {}).get("best")
+        if rule is not None:
+            return cls.model_validate(rule)
+        return cls.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
+
+    @classmethod
+    def of_evaluations(cls, spec: Json) -> Self | None:
+        """Returns the criterion by which such a spec's evaluations are compared, or None if it has none."""
+        eval_sets = spec.get("data", {}).get("eval")
+        if not eval_sets:
+            return None
+        criterion = cls.of_spec(spec)
+        if criterion.metric.startswith("eval/"):
+            return criterion
+        default = cls.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
+        set_name = eval_sets[0].get("name", EvalSet.model_fields["name"].default)
+        return cls(metric=f"eval/{set_name}/{default.metric}")
 
     @property
     def sign(self) -> int:
@@ -127,6 +149,37 @@ class ResumeFrom(Strict):
     )
 
 
+class Rewind(Strict):
+    """A request to go back to an earlier checkpoint."""
+
+    step: int = Field(
+        ge=0,
+        le=10**9,
+        description="The run goes on from the checkpoint of this step. Once that has loaded, it deletes the "
+        "checkpoints, metrics and samples of all later steps.",
+    )
+    count: int = Field(default=1, ge=1, le=10**9, description="Raise it to go back to the same step once more.")
+
+    @property
+    def key(self) -> str:
+        """Identifies the request in a run's status and history, so that it is carried out once."""
+        return f"{self.step}/{self.count}"
+
+
+class Resume(Strict):
+    """The requests to go on that no other field can express."""
+
+    count: Annotated[int | None, Needs.CLUSTER] = Field(
+        default=None,
+        ge=1,
+        le=10**9,
+        description="Raise it to resume, with no other change, a run that has ended or that its sweep has stopped.",
+    )
+    rewind: Annotated[Rewind | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
+        default=None, description="Takes the run back to an earlier step. Each new value is carried out once."
+    )
+
+
 class Retries(Strict):
     """The budgets of restarts, and the backoff between them."""
 
@@ -134,15 +187,14 @@ class Retries(Strict):
         default=10,
         ge=0,
         le=10**4,
-        description="The most restarts in the run's life after a lost pod, node or process, a GPU fault, a stall or "
-        "a storage error. A preemption does not count.",
+        description="The most restarts after a lost pod, node or process, a GPU fault, a stall or a storage error. A "
+        "preemption does not count. A run that has ended and is resumed counts from 0 again.",
     )
     application: int = Field(
         default=2,
         ge=0,
         le=10**4,
-        description="The most restarts in the run's life after an exception, non-finite gradients or running out of "
-        "memory.",
+        description="The most restarts after an exception, non-finite gradients or running out of memory.",
     )
     backoff_seconds: int = Field(
         default=10,
@@ -181,6 +233,6 @@ class Deadlines(Strict):
         default=None,
         ge=1,
         le=_YEAR,
-        description="Limits the time of all attempts together, except while the run is stopped or queued. Then the "
-        "run saves, and fails.",
+        description="Limits the time of all attempts together, except while the run is stopped, queued or has ended. "
+        "Then the run saves, and fails.",
     )

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nrl_api.errors import UserError
 from nrl_api.spec.recovery import Best, Checkpoints
 from nrl_api.storage import fs
 from nrl_api.storage.atomic_folder import AtomicFolder, is_temporary_name
@@ -160,8 +161,25 @@ class CheckpointStore:
             if stored.step not in best_steps and not self._is_held(stored.step):
                 self._discard(stored)
 
-    def hold(self, which: str, by: Best) -> int | None:
-        """Keeps `prune` off a checkpoint for a while, and returns its step. `which` is a step, `latest` or `best`."""
+    def discard_after(self, step: int) -> None:
+        """Removes all checkpoints of later steps, or none if someone has copied one of them here."""
+        later = {number: stored for number, stored in self.scan().items() if number > step}
+        for number, stored in later.items():
+            folder = self.folder(number)
+            self._disown_if_replaced(folder)
+            if isinstance(stored, StoredCheckpoint) and _MANIFEST not in self._owned.files(folder):
+                raise UserError(f"{folder} was not written by nrl, and the run would resume from it; move it elsewhere")
+        for number, stored in later.items():
+            if isinstance(stored, StoredCheckpoint):
+                self._discard(stored)
+            else:
+                self._remove(self.folder(number))
+
+    def hold(self, which: str, by: Best, holder: str | None = None, seconds: float = HOLD_SECONDS) -> int | None:
+        """Keeps `prune` off a checkpoint for a while, and returns its step. `which` is a step, `latest` or `best`.
+
+        A `holder` has a hold of its own, which no other shortens, and which it may `release`.
+        """
         step = int(which) if which.isdecimal() else None
         if step is None:
             complete = self.complete()
@@ -169,8 +187,13 @@ class CheckpointStore:
             step = chosen.step if chosen else None
         if step is not None and fs.size(self.folder(step) / _MANIFEST) is not None:
             with suppress(OSError):  # A reader pod may not write. It is used only when no trainer prunes.
-                fs.replace(self._holds / str(step), str(time.time() + HOLD_SECONDS).encode())
+                fs.replace(self._hold_file(step, holder), str(time.time() + seconds).encode())
         return step
+
+    def release(self, holder: str) -> None:
+        """Ends that holder's holds."""
+        with suppress(OSError):  # They also end by themselves.
+            fs.remove_files(self._holds, [name for name in fs.names(self._holds) if name.partition(".")[2] == holder])
 
     def clear_unfinished(self) -> None:
         """Removes what an attempt was writing or removing when it ended."""
@@ -187,9 +210,17 @@ class CheckpointStore:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _is_held(self, step: int) -> bool:
-        with suppress(FileNotFoundError, ValueError):
-            return float(fs.read(self._holds / str(step))) > time.time()
+        for name in self._holds_of(step):
+            with suppress(FileNotFoundError, ValueError):
+                if float(fs.read(self._holds / name)) > time.time():
+                    return True
         return False
+
+    def _hold_file(self, step: int, holder: str | None) -> Path:
+        return self._holds / (f"{step}.{holder}" if holder else str(step))
+
+    def _holds_of(self, step: int) -> list[str]:
+        return [name for name in fs.names(self._holds) if name.partition(".")[0] == str(step)]
 
     def _is_unfinished(self, folder: Path) -> bool:
         """Whether the folder was never committed. On a disk, one that has lost its manifest is damaged instead."""
@@ -211,7 +242,7 @@ class CheckpointStore:
         else:
             fs.remove_files(folder, [_MANIFEST])
         self._remove(folder)
-        fs.remove(self._holds / str(stored.step))
+        fs.remove_files(self._holds, self._holds_of(stored.step))
 
     def _remove(self, folder: Path) -> None:
         fs.remove_files(folder, set(self._owned.files(folder)) - {_PARTIAL_MANIFEST})

@@ -22,6 +22,7 @@ class AttemptStart(Record):
         default_factory=dict, description="The old and the new value of each field that changed."
     )
     changed_defaults: list[str] | None = Field(default=None, description="What an upgrade of nrl changed for the run.")
+    rewind: str | None = Field(default=None, description="The `spec.resume.rewind` that is done with from here on.")
 
 
 class RunRecord(Record):
@@ -38,8 +39,21 @@ class RunRecord(Record):
     hub_commits: dict[str, str] | None = Field(
         default=None, description="The pinned commit of each model and data set from the hub."
     )
+    model_folder: str | None = Field(default=None, description="The absolute path of a model that is a folder.")
     history: list[AttemptStart] = Field(default_factory=list)
     exported_step: int | None = None
+
+
+class SourceRecord(Record):
+    """The contents of `source.json`, which says what `spec.model.fromRun` has come to."""
+
+    format_version: int = FORMAT_VERSION
+    requested: Json = Field(description="`spec.model` as the manifest has it.")
+    model: Json = Field(description="`spec.model` as the run uses it.")
+    checkpoint: str = Field(description="The folder of the other run's checkpoint.")
+    identity: str | None = Field(description="Tells that checkpoint from a later one of the same step.")
+    is_converted: bool = Field(description="Whether the checkpoint has become the folder `base-model`.")
+    chat_template: str | None = Field(default=None, description="The text of a template taken from the other run.")
 
 
 class StoredFile(Record):

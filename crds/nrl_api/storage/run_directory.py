@@ -6,6 +6,7 @@ metrics.jsonl    a row for each step, as evaluations.jsonl has one for each eval
 checkpoints/     see `CheckpointStore`, whose `commit` makes a checkpoint count
 model/           the exported weights
 rollouts/        a row for each completion; see `rollouts.py`
+source.json      the checkpoint that `model.fromRun` came to, which may have been converted into base-model/
 samples/, logs/, traces/, code/
 .nrl/            receipts, and nrl's own copies of the files whose names a user's program might take
 """
@@ -29,7 +30,7 @@ from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.checkpoints import CheckpointStore
 from nrl_api.storage.model_export import ModelFolder
 from nrl_api.storage.ownership import PRIVATE, ForeignFileError, OwnedFiles
-from nrl_api.storage.records import RunRecord, require_known_format
+from nrl_api.storage.records import RunRecord, SourceRecord, require_known_format
 
 Row = dict[str, float]
 # What an attempt may have left before it wrote `run.yaml`.
@@ -38,6 +39,8 @@ _BEFORE_THE_RECORD = {
     "logs",
     "code",
     "cache",
+    "source.json",
+    "base-model",
     "attempt",
     f"attempt{fs.PARTIAL_SUFFIX}",
     f"run.yaml{fs.PARTIAL_SUFFIX}",
@@ -62,6 +65,8 @@ class RunDirectory:
         self.owned = OwnedFiles(self.path)
         self.model = self.path / "model"
         self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
+        self.base_model = self.path / "base-model"
+        self._source = self.path / "source.json"
         self.reported_checkpoints = self.path / "checkpoints.json"  # An entrypoint's, which may be anywhere.
         self.code = self.path / "code"
         self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
@@ -113,6 +118,23 @@ class RunDirectory:
         if self._restored_record(record):  # It was edited during the attempt, and would count over the new one.
             self.owned.adopt_file(self._record)
         self._write(self._record, yaml_text.dump(record.document()).encode())
+
+    def source(self) -> SourceRecord | None:
+        """Returns the contents of `source.json`, which only a run with `model.fromRun` has."""
+        try:
+            return SourceRecord.model_validate_json(fs.read(self._source))
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise UserError(f"{self._source} is damaged, or was not written by nrl") from None
+
+    def write_source(self, source: SourceRecord) -> None:
+        self.owned.write(self._source, json.dumps(source.document()).encode())
+
+    def forget_source(self) -> None:
+        """Removes `source.json`, and then the model that it stood for."""
+        self.owned.remove_file(self._source)
+        self.owned.remove_folder(self.base_model)
 
     def take_over(self, attempt: int) -> None:
         """Fences off all earlier attempts, even one that still runs on a node that has only lost its network."""
@@ -220,6 +242,12 @@ class RunDirectory:
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
                 self.owned.remove_file(path)
+
+    def discard_after(self, step: int) -> None:
+        """Removes the checkpoints after `step`, and ends the claim that `model/` is this run's result."""
+        self.checkpoints.discard_after(step)
+        if (self.exported_step() or 0) > step:
+            self._record_export(None)
 
     def clear_unfinished(self) -> None:
         """Removes the checkpoints, exports and weight syncs that an earlier attempt left half done."""

@@ -50,15 +50,15 @@ def test_a_declaration_alone_gives_a_new_field_its_rules():
     class Newer(Spec):
         teacher: Annotated[str | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = None
 
-    (transition,) = (rule for rule in mutability.transition_rules(Newer) if rule.field == "teacher")
-    assert transition.message == "can change only while the run is stopped"
+    (transition,) = (rule for rule in mutability.transition_rules(Newer) if rule.field == "spec.teacher")
+    assert transition.message.startswith("can change only while the run is stopped or has ended")
     (trainer_only,) = (rule for rule in entrypoint.validation_rules(Newer) if rule.field == "teacher")
     assert trainer_only.when.holds({"entrypoint": ["python"], "teacher": "org/model"})
     assert not trainer_only.when.holds({"teacher": "org/model"})
 
 
 def test_a_live_run_takes_up_only_these_changes():
-    top_level = ("suspend", "retries", "ttl_seconds_after_finished", "keep_cluster_seconds")
+    top_level = ("suspend", "retries", "ttl_seconds_after_finished", "keep_cluster_seconds", "sweep")
     expected = dict.fromkeys(top_level, True) | {"cluster": {"rollout": {"replicas": True}}}
     assert expected == LIVE_FIELDS
 
