@@ -10,6 +10,9 @@ from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi, yaml_text
 from nrl_api.schema.base import Document, Json
 from nrl_api.schema.string_types import RUN_NAME, RUN_NAME_LENGTH
+from nrl_api.spec.from_run import CHECKPOINT_SELECTOR
+from nrl_api.spec.mutability import transition_rules
+from nrl_api.spec.root import Spec
 from nrl_api.status import Status
 
 _NOTICE = "Generated from crds/nrl_api by `make generate`. Do not edit."
@@ -29,14 +32,6 @@ _PROFILE_COLUMNS: list[Json] = [
     {"name": "Pod-Security", "type": "string", "jsonPath": ".spec.podSecurity"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
 ]
-# At the root, since the queue may be the profile's, which only the status shows.
-_NO_SCALING_IN_A_QUEUE = {
-    "rule": "!(has(oldSelf.spec.queue) || (has(oldSelf.status) && has(oldSelf.status.queue))) || oldSelf.spec.suspend"
-    " || !has(self.spec.cluster.rollout) || !has(oldSelf.spec.cluster.rollout)"
-    " || self.spec.cluster.rollout.replicas == oldSelf.spec.cluster.rollout.replicas",
-    "message": "a run with a queue was admitted at its size; stop it, scale it, and resume it",
-    "fieldPath": ".spec.cluster.rollout.replicas",
-}
 
 
 def crd() -> Json:
@@ -47,10 +42,13 @@ def crd() -> Json:
         "default": {"observedGeneration": -1},  # Or kstatus would take a run that nobody has seen for healthy.
     }
     scale = {"specReplicasPath": ".spec.cluster.rollout.replicas", "statusReplicasPath": ".status.rolloutPods"}
+    transitions = [
+        {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in transition_rules(Spec)
+    ]
     version = {
         "subresources": {"status": {}, "scale": scale},
         "additionalPrinterColumns": _COLUMNS,
-        "schema": {"openAPIV3Schema": root | {"x-kubernetes-validations": [_NO_SCALING_IN_A_QUEUE]}},
+        "schema": {"openAPIV3Schema": root | {"x-kubernetes-validations": transitions}},
     }
     return _definition(names.KIND, names.PLURAL, "Namespaced", version)
 
@@ -92,7 +90,7 @@ def _type_name(node: Json) -> str:
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
     if "x-kubernetes-int-or-string" in node:
-        return "quantity"
+        return "`best`, `latest` or a step" if node["pattern"] == CHECKPOINT_SELECTOR else "quantity"
     if "maximum" in node:
         return f"{node['type']}, {node['minimum']} to {node['maximum']}"
     return f"list of up to {node['maxItems']}" if "maxItems" in node else str(node["type"])

@@ -74,9 +74,11 @@ def local_path(manifest: Manifest, path: str) -> Path | None:
 
 def weights_and_buffers(spec: Spec) -> dict[str, str]:
     """Returns the paths or hub ids of what never goes into a snapshot, by their fields."""
+    from_run = spec.model.from_run if spec.model else None
     auxiliary_models = enumerate(spec.auxiliary_models or ())
     paths = {
-        "spec.model.name": spec.model and spec.model.name,
+        "spec.model.name": spec.model.name if spec.model and not from_run else None,
+        "spec.model.fromRun.name": from_run.name if from_run and not from_run.names_a_run else None,
         "spec.model.tokenizer": spec.model and spec.model.tokenizer,
         "spec.algorithm.critic.model": spec.algorithm.critic and spec.algorithm.critic.model,
         **{f"spec.auxiliaryModels[{index}].model": auxiliary.model for index, auxiliary in auxiliary_models},

@@ -15,6 +15,7 @@ from pathlib import Path
 from kubectl_nrl.manifest.document import FieldPath, ManifestNode
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema.openapi import dotted
+from nrl_api.schema.string_types import RUN_NAME
 from nrl_api.spec.data import BUILTIN
 from nrl_api.spec.root import Spec
 from nrl_api.spec.training import NO_TEMPLATE
@@ -35,7 +36,13 @@ _MODELS: tuple[FieldPath, ...] = (
     ("algorithm", "critic", "model"),
     ("auxiliaryModels", _ANY_INDEX, "model"),
 )
-_FOLDERS: tuple[FieldPath, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _ANY_INDEX))
+_SOURCE_RUN: FieldPath = ("model", "fromRun", "name")
+_FOLDERS: tuple[FieldPath, ...] = (
+    _SOURCE_RUN,
+    ("resumeFrom", "path"),
+    ("evaluation", "run"),
+    ("code", "libraries", _ANY_INDEX),
+)
 _CHAT_TEMPLATE: FieldPath = ("model", "chatTemplate")
 _BUFFER: FieldPath = ("buffer", "path")
 
@@ -57,6 +64,8 @@ def _rebased_path(root: ManifestNode, field: FieldPath, kind: FieldPath, folder:
     if not base_folder or base_folder.samefile(folder) or not _is_relative(path):
         return None
     if kind == _CHAT_TEMPLATE and path == NO_TEMPLATE:
+        return None
+    if kind == _SOURCE_RUN and re.fullmatch(RUN_NAME, path):
         return None
     start, pattern = data_paths.split(path) if kind in _DATA_SETS else (path, "")
     # A buffer need not exist, since the run makes it.

@@ -91,7 +91,27 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A Hugging Face model id, or the path of a model folder.
+                    description: A Hugging Face model id, or the path of a model folder. It is required without `fromRun`.
+                  fromRun:
+                    type: object
+                    properties:
+                      name:
+                        type: string
+                        maxLength: 1024
+                        pattern: ^((s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
+                        description: An RLRun of this namespace, which this run waits for with no pods; or the path of a run
+                          directory.
+                      checkpoint:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^(best|latest|[0-9]{1,9})$
+                        maxLength: 9
+                        minimum: 0
+                        default: latest
+                        description: '`best` or `latest`, which wait for that run to succeed; or a step, which waits only
+                          for its save.'
+                    required:
+                    - name
+                    description: In place of `name`, begins with the weights of another run's checkpoint.
                   revision:
                     type: string
                     maxLength: 512
@@ -160,8 +180,13 @@ spec:
                     type: boolean
                     description: Runs the Python files that come with the model, at its pinned commit, in the run's pods and
                       with their rights. Defaults to false.
-                required:
-                - name
+                x-kubernetes-validations:
+                - rule: has(self.name) || has(self.fromRun)
+                  message: required, but missing; or else give fromRun
+                  fieldPath: .name
+                - rule: '!has(self.fromRun) || !(has(self.name) || has(self.revision))'
+                  message: takes the place of name and revision; remove those
+                  fieldPath: .fromRun
                 description: The model to train. It is required without `entrypoint`.
               algorithm:
                 type: object
@@ -3005,15 +3030,14 @@ spec:
                     maximum: 10000
                     minimum: 0
                     default: 10
-                    description: The most restarts in the run's life after a lost pod, node or process, a GPU fault, a stall
-                      or a storage error. A preemption does not count.
+                    description: The most restarts after a lost pod, node or process, a GPU fault, a stall or a storage error.
+                      A preemption does not count. A run that has ended and is resumed counts from 0 again.
                   application:
                     type: integer
                     maximum: 10000
                     minimum: 0
                     default: 2
-                    description: The most restarts in the run's life after an exception, non-finite gradients or running out
-                      of memory.
+                    description: The most restarts after an exception, non-finite gradients or running out of memory.
                   backoffSeconds:
                     type: integer
                     maximum: 3600
@@ -3054,8 +3078,8 @@ spec:
                     type: integer
                     maximum: 31622400
                     minimum: 1
-                    description: Limits the time of all attempts together, except while the run is stopped or queued. Then
-                      the run saves, and fails.
+                    description: Limits the time of all attempts together, except while the run is stopped, queued or has
+                      ended. Then the run saves, and fails.
                 description: Limits how long the run may take to start, to make progress and to finish.
                 default:
                   startSeconds: 3600
@@ -3520,6 +3544,67 @@ spec:
                 minItems: 1
                 maxItems: 8
                 description: Servers, such as a sandbox, that are ready before the job starts and are removed with it.
+              sweep:
+                type: object
+                properties:
+                  maxRunning:
+                    type: integer
+                    maximum: 10000
+                    minimum: 1
+                    description: The run waits, with no pods, while this many runs with its label `nrl.dev/sweep` are active.
+                  stopLosers:
+                    type: object
+                    properties:
+                      atSteps:
+                        type: array
+                        items:
+                          type: integer
+                          maximum: 1000000000
+                          minimum: 1
+                        minItems: 1
+                        maxItems: 8
+                        description: The runs are compared by their first evaluation from each of these steps on. The metric
+                          is `checkpoints.best` if that is an evaluation's, and otherwise the first set's reward, loss or
+                          accuracy.
+                      keepShare:
+                        type: number
+                        maximum: 1
+                        exclusiveMinimum: true
+                        default: 0.5
+                        description: A run goes on while it is in this best share of the runs that have reached the step,
+                          rounded up.
+                        minimum: 0
+                    required:
+                    - atSteps
+                    description: Stops the run, with a checkpoint, once others of its sweep have done better.
+                description: Limits how many runs of a sweep are active at once, and stops those that lose.
+              resume:
+                type: object
+                properties:
+                  count:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    description: Raise it to resume, with no other change, a run that has ended or that its sweep has stopped.
+                  rewind:
+                    type: object
+                    properties:
+                      step:
+                        type: integer
+                        maximum: 1000000000
+                        minimum: 0
+                        description: The run goes on from the checkpoint of this step. Once that has loaded, it deletes the
+                          checkpoints, metrics and samples of all later steps.
+                      count:
+                        type: integer
+                        maximum: 1000000000
+                        minimum: 1
+                        default: 1
+                        description: Raise it to go back to the same step once more.
+                    required:
+                    - step
+                    description: Takes the run back to an earlier step. Each new value is carried out once.
+                description: Resumes a run that has ended, or takes it back. `kubectl nrl resume` sets it.
               suspend:
                 type: boolean
                 default: false
@@ -3679,6 +3764,9 @@ spec:
             - rule: '!((self.?resumeFrom.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .resumeFrom
+            - rule: '!((self.?resume.?rewind.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .resume.rewind
             - rule: '!((self.?mode.orValue("train") != "train") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
@@ -4083,8 +4171,8 @@ spec:
             - rule: '!((self.?algorithm.?groupSize.hasValue()) && (self.?mode.orValue("") in ["learn"]))'
               message: the buffer's writer chose it; remove it
               fieldPath: .algorithm.groupSize
-            - rule: '!(((self.?mode.orValue("") in ["evaluate"]) && (self.?algorithm.?name.orValue("") in ["dpo"])) && !((self.?resumeFrom.hasValue())
-                || (self.?evaluation.?run.hasValue())))'
+            - rule: '!(((self.?mode.orValue("") in ["evaluate"]) && (self.?algorithm.?name.orValue("") in ["dpo"])) && !(((self.?resumeFrom.hasValue())
+                || (self.?evaluation.?run.hasValue())) || (self.?model.?fromRun.hasValue())))'
               message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
               fieldPath: .mode
             - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
@@ -4099,6 +4187,9 @@ spec:
             - rule: '!((self.?checkpoints.?best.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .checkpoints.best
+            - rule: '!((self.?resume.?rewind.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
+              message: needs the mode train or learn
+              fieldPath: .resume.rewind
             - rule: '!((self.?warmUp.hasValue()) && !(self.?data.?warmUp.hasValue()))'
               message: needs data.warmUp
               fieldPath: .warmUp
@@ -4132,8 +4223,8 @@ spec:
                 "dpo"]) || (self.?mode.orValue("") in ["evaluate"])))'
               message: only RL's training completions go to a buffer; remove it
               fieldPath: .buffer.kind
-            - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !((self.?resumeFrom.hasValue())
-                || (self.?evaluation.?run.hasValue()))))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !(((self.?resumeFrom.hasValue())
+                || (self.?evaluation.?run.hasValue())) || (self.?model.?fromRun.hasValue()))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
             - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?rollout.?engine.orValue("") in ["transformers"]))'
@@ -4234,6 +4325,10 @@ spec:
                 has(item.value) && (item.name == ''PGPASSWORD'' || (has(self.buffer.urlVariable) && item.name == self.buffer.urlVariable)))))'
               message: PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them
               fieldPath: .env
+            - rule: '!((self.?sweep.?stopLosers.hasValue()) && !((self.?data.?eval.hasValue()) && (self.?mode.orValue("")
+                in ["train", "learn"])))'
+              message: compares evaluations during training, so it needs data.eval, and the mode train or learn
+              fieldPath: .sweep.stopLosers
             - rule: '!has(self.env) || self.env.all(a, self.env.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .env
@@ -4243,164 +4338,6 @@ spec:
             - rule: '!has(self.services) || self.services.all(a, self.services.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .services
-            - rule: '(has(self.mode) ? has(oldSelf.mode) && self.mode == oldSelf.mode : !has(oldSelf.mode))'
-              message: cannot change; launch a new run
-              fieldPath: .mode
-            - rule: '(has(self.model) ? has(oldSelf.model) && self.model == oldSelf.model : !has(oldSelf.model))'
-              message: cannot change; launch a new run
-              fieldPath: .model
-            - rule: '(has(self.algorithm.name) ? has(oldSelf.algorithm.name) && self.algorithm.name == oldSelf.algorithm.name
-                : !has(oldSelf.algorithm.name))'
-              message: cannot change; launch a new run
-              fieldPath: .algorithm.name
-            - rule: '(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !has(oldSelf.data))'
-              message: cannot change; launch a new run
-              fieldPath: .data
-            - rule: '(has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !has(oldSelf.storage))'
-              message: cannot change; launch a new run
-              fieldPath: .storage
-            - rule: '(has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !has(oldSelf.resumeFrom))'
-              message: cannot change; launch a new run
-              fieldPath: .resumeFrom
-            - rule: '(has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !has(oldSelf.algorithm))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .algorithm
-            - rule: '(has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !has(oldSelf.rewards))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .rewards
-            - rule: '(has(self.auxiliaryModels) ? has(oldSelf.auxiliaryModels) && self.auxiliaryModels == oldSelf.auxiliaryModels
-                : !has(oldSelf.auxiliaryModels)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .auxiliaryModels
-            - rule: '(has(self.workflow) ? has(oldSelf.workflow) && self.workflow == oldSelf.workflow : !has(oldSelf.workflow))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .workflow
-            - rule: '(has(self.warmUp) ? has(oldSelf.warmUp) && self.warmUp == oldSelf.warmUp : !has(oldSelf.warmUp)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .warmUp
-            - rule: '(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !has(oldSelf.evaluation))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .evaluation
-            - rule: '(has(self.buffer) ? has(oldSelf.buffer) && self.buffer == oldSelf.buffer : !has(oldSelf.buffer)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .buffer
-            - rule: '(has(self.project) ? has(oldSelf.project) && self.project == oldSelf.project : !has(oldSelf.project))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .project
-            - rule: '(has(self.monitors) ? has(oldSelf.monitors) && self.monitors == oldSelf.monitors : !has(oldSelf.monitors))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .monitors
-            - rule: '(has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint : !has(oldSelf.entrypoint))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .entrypoint
-            - rule: '(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .framework
-            - rule: '(has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .code
-            - rule: '(has(self.training) ? has(oldSelf.training) && self.training == oldSelf.training : !has(oldSelf.training))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .training
-            - rule: '(has(self.rollout) ? has(oldSelf.rollout) && self.rollout == oldSelf.rollout : !has(oldSelf.rollout))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .rollout
-            - rule: '(has(self.cluster.head) ? has(oldSelf.cluster.head) && self.cluster.head == oldSelf.cluster.head : !has(oldSelf.cluster.head))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.head
-            - rule: '(has(self.cluster.trainer) ? has(oldSelf.cluster.trainer) && self.cluster.trainer == oldSelf.cluster.trainer
-                : !has(oldSelf.cluster.trainer)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.trainer
-            - rule: '(has(self.cluster.rewards) ? has(oldSelf.cluster.rewards) && self.cluster.rewards == oldSelf.cluster.rewards
-                : !has(oldSelf.cluster.rewards)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.rewards
-            - rule: '(has(self.cluster.auxiliary) ? has(oldSelf.cluster.auxiliary) && self.cluster.auxiliary == oldSelf.cluster.auxiliary
-                : !has(oldSelf.cluster.auxiliary)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.auxiliary
-            - rule: '(has(self.cluster.topology) ? has(oldSelf.cluster.topology) && self.cluster.topology == oldSelf.cluster.topology
-                : !has(oldSelf.cluster.topology)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.topology
-            - rule: '(has(self.cluster.computeDomain) ? has(oldSelf.cluster.computeDomain) && self.cluster.computeDomain ==
-                oldSelf.cluster.computeDomain : !has(oldSelf.cluster.computeDomain)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.computeDomain
-            - rule: '(has(self.checkpoints) ? has(oldSelf.checkpoints) && self.checkpoints == oldSelf.checkpoints : !has(oldSelf.checkpoints))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .checkpoints
-            - rule: '(has(self.deadlines) ? has(oldSelf.deadlines) && self.deadlines == oldSelf.deadlines : !has(oldSelf.deadlines))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .deadlines
-            - rule: '(has(self.debug) ? has(oldSelf.debug) && self.debug == oldSelf.debug : !has(oldSelf.debug)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .debug
-            - rule: '(has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .env
-            - rule: '(has(self.envFrom) ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom : !has(oldSelf.envFrom))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .envFrom
-            - rule: '(has(self.mounts) ? has(oldSelf.mounts) && self.mounts == oldSelf.mounts : !has(oldSelf.mounts)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .mounts
-            - rule: '(has(self.fsGroup) ? has(oldSelf.fsGroup) && self.fsGroup == oldSelf.fsGroup : !has(oldSelf.fsGroup))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .fsGroup
-            - rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .image
-            - rule: '(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .profile
-            - rule: '(has(self.queue) ? has(oldSelf.queue) && self.queue == oldSelf.queue : !has(oldSelf.queue)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .queue
-            - rule: '(has(self.priority) ? has(oldSelf.priority) && self.priority == oldSelf.priority : !has(oldSelf.priority))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .priority
-            - rule: '(has(self.services) ? has(oldSelf.services) && self.services == oldSelf.services : !has(oldSelf.services))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .services
-            - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
-              message: can be added or removed only while the run is stopped
-              fieldPath: .cluster.rollout
-            - rule: 'oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || ((has(self.cluster.rollout.nodeSelector)
-                ? has(oldSelf.cluster.rollout.nodeSelector) && self.cluster.rollout.nodeSelector == oldSelf.cluster.rollout.nodeSelector
-                : !has(oldSelf.cluster.rollout.nodeSelector)) && (has(self.cluster.rollout.tolerations) ? has(oldSelf.cluster.rollout.tolerations)
-                && self.cluster.rollout.tolerations == oldSelf.cluster.rollout.tolerations : !has(oldSelf.cluster.rollout.tolerations))
-                && (has(self.cluster.rollout.podTemplate) ? has(oldSelf.cluster.rollout.podTemplate) && self.cluster.rollout.podTemplate
-                == oldSelf.cluster.rollout.podTemplate : !has(oldSelf.cluster.rollout.podTemplate)) && (has(self.cluster.rollout.cpu)
-                ? has(oldSelf.cluster.rollout.cpu) && self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu : !has(oldSelf.cluster.rollout.cpu))
-                && (has(self.cluster.rollout.memory) ? has(oldSelf.cluster.rollout.memory) && self.cluster.rollout.memory
-                == oldSelf.cluster.rollout.memory : !has(oldSelf.cluster.rollout.memory)) && (has(self.cluster.rollout.gpus)
-                ? has(oldSelf.cluster.rollout.gpus) && self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus : !has(oldSelf.cluster.rollout.gpus))
-                && (has(self.cluster.rollout.gpuType) ? has(oldSelf.cluster.rollout.gpuType) && self.cluster.rollout.gpuType
-                == oldSelf.cluster.rollout.gpuType : !has(oldSelf.cluster.rollout.gpuType)) && (has(self.cluster.rollout.resourceClaims)
-                ? has(oldSelf.cluster.rollout.resourceClaims) && self.cluster.rollout.resourceClaims == oldSelf.cluster.rollout.resourceClaims
-                : !has(oldSelf.cluster.rollout.resourceClaims)))'
-              message: all but replicas can change only while the run is stopped
-              fieldPath: .cluster.rollout
             description: The experiment and the hardware.
           status:
             type: object
@@ -4566,6 +4503,24 @@ spec:
                   - metrics
                 maxItems: 10
                 description: The first evaluation and the latest ones, oldest first.
+              bestEvaluation:
+                type: object
+                properties:
+                  step:
+                    type: integer
+                    description: The step whose weights did best.
+                  metric:
+                    type: string
+                    description: '`spec.checkpoints.best` if that is an evaluation''s metric, and otherwise the first set''s
+                      main one.'
+                  value:
+                    type: number
+                    description: The metric's value at that step.
+                required:
+                - step
+                - metric
+                - value
+                description: The best of all evaluations so far.
               runDirectory:
                 type: string
                 description: The run directory, as the run's pods see it.
@@ -4916,6 +4871,51 @@ spec:
               podUid:
                 type: string
                 description: The label `nrl.dev/uid` of its pods, if it took them over from an earlier run.
+              sourceDirectory:
+                type: string
+                description: The directory of the run that `spec.model.fromRun` names, once the wait is over.
+              sweep:
+                type: object
+                properties:
+                  scores:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        step:
+                          type: integer
+                          description: That step.
+                        value:
+                          type: number
+                          description: The metric's value in the first evaluation from that step on.
+                      required:
+                      - step
+                      - value
+                    maxItems: 16
+                    description: The run's results so far, the earliest first.
+                  stopped:
+                    type: string
+                    description: Says why the sweep has stopped the run, while it is so.
+                  stoppedAtCount:
+                    type: integer
+                    description: '`spec.resume.count` when the sweep stopped the run, which it does only once.'
+                description: Says how the run compares within its sweep.
+              endedSpec:
+                type: object
+                properties:
+                  hash:
+                    type: string
+                    description: Identifies the fields of which a change would resume the run.
+                  resumeCount:
+                    type: integer
+                    default: 0
+                    description: The value of `spec.resume.count`.
+                  rewind:
+                    type: string
+                    description: The step and the count of `spec.resume.rewind`.
+                required:
+                - hash
+                description: Describes the spec of a run that has ended.
               usage:
                 type: object
                 properties:
@@ -4948,9 +4948,195 @@ spec:
             default:
               observedGeneration: -1
         x-kubernetes-validations:
-        - rule: '!(has(oldSelf.spec.queue) || (has(oldSelf.status) && has(oldSelf.status.queue))) || oldSelf.spec.suspend
-            || !has(self.spec.cluster.rollout) || !has(oldSelf.spec.cluster.rollout) || self.spec.cluster.rollout.replicas
-            == oldSelf.spec.cluster.rollout.replicas'
+        - rule: '(has(self.spec.mode) ? has(oldSelf.spec.mode) && self.spec.mode == oldSelf.spec.mode : !has(oldSelf.spec.mode))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.mode
+        - rule: '(has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !has(oldSelf.spec.model))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.model
+        - rule: '(has(self.spec.algorithm.name) ? has(oldSelf.spec.algorithm.name) && self.spec.algorithm.name == oldSelf.spec.algorithm.name
+            : !has(oldSelf.spec.algorithm.name))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.algorithm.name
+        - rule: '(has(self.spec.data) ? has(oldSelf.spec.data) && self.spec.data == oldSelf.spec.data : !has(oldSelf.spec.data))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.data
+        - rule: '(has(self.spec.storage) ? has(oldSelf.spec.storage) && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.storage
+        - rule: '(has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom) && self.spec.resumeFrom == oldSelf.spec.resumeFrom
+            : !has(oldSelf.spec.resumeFrom))'
+          message: cannot change; launch a new run
+          fieldPath: .spec.resumeFrom
+        - rule: '(has(self.spec.algorithm) ? has(oldSelf.spec.algorithm) && self.spec.algorithm == oldSelf.spec.algorithm
+            : !has(oldSelf.spec.algorithm)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.algorithm
+        - rule: '(has(self.spec.rewards) ? has(oldSelf.spec.rewards) && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.rewards
+        - rule: '(has(self.spec.auxiliaryModels) ? has(oldSelf.spec.auxiliaryModels) && self.spec.auxiliaryModels == oldSelf.spec.auxiliaryModels
+            : !has(oldSelf.spec.auxiliaryModels)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.auxiliaryModels
+        - rule: '(has(self.spec.workflow) ? has(oldSelf.spec.workflow) && self.spec.workflow == oldSelf.spec.workflow : !has(oldSelf.spec.workflow))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.workflow
+        - rule: '(has(self.spec.warmUp) ? has(oldSelf.spec.warmUp) && self.spec.warmUp == oldSelf.spec.warmUp : !has(oldSelf.spec.warmUp))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.warmUp
+        - rule: '(has(self.spec.evaluation) ? has(oldSelf.spec.evaluation) && self.spec.evaluation == oldSelf.spec.evaluation
+            : !has(oldSelf.spec.evaluation)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.evaluation
+        - rule: '(has(self.spec.buffer) ? has(oldSelf.spec.buffer) && self.spec.buffer == oldSelf.spec.buffer : !has(oldSelf.spec.buffer))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.buffer
+        - rule: '(has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.project
+        - rule: '(has(self.spec.monitors) ? has(oldSelf.spec.monitors) && self.spec.monitors == oldSelf.spec.monitors : !has(oldSelf.spec.monitors))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.monitors
+        - rule: '(has(self.spec.entrypoint) ? has(oldSelf.spec.entrypoint) && self.spec.entrypoint == oldSelf.spec.entrypoint
+            : !has(oldSelf.spec.entrypoint)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.entrypoint
+        - rule: '(has(self.spec.framework) ? has(oldSelf.spec.framework) && self.spec.framework == oldSelf.spec.framework
+            : !has(oldSelf.spec.framework)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.framework
+        - rule: '(has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code : !has(oldSelf.spec.code))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.code
+        - rule: '(has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.training
+        - rule: '(has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout == oldSelf.spec.rollout : !has(oldSelf.spec.rollout))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.rollout
+        - rule: '(has(self.spec.cluster.head) ? has(oldSelf.spec.cluster.head) && self.spec.cluster.head == oldSelf.spec.cluster.head
+            : !has(oldSelf.spec.cluster.head)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.head
+        - rule: '(has(self.spec.cluster.trainer) ? has(oldSelf.spec.cluster.trainer) && self.spec.cluster.trainer == oldSelf.spec.cluster.trainer
+            : !has(oldSelf.spec.cluster.trainer)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.trainer
+        - rule: '(has(self.spec.cluster.rewards) ? has(oldSelf.spec.cluster.rewards) && self.spec.cluster.rewards == oldSelf.spec.cluster.rewards
+            : !has(oldSelf.spec.cluster.rewards)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.rewards
+        - rule: '(has(self.spec.cluster.auxiliary) ? has(oldSelf.spec.cluster.auxiliary) && self.spec.cluster.auxiliary ==
+            oldSelf.spec.cluster.auxiliary : !has(oldSelf.spec.cluster.auxiliary)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''')
+            in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.auxiliary
+        - rule: '(has(self.spec.cluster.topology) ? has(oldSelf.spec.cluster.topology) && self.spec.cluster.topology == oldSelf.spec.cluster.topology
+            : !has(oldSelf.spec.cluster.topology)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.topology
+        - rule: '(has(self.spec.cluster.computeDomain) ? has(oldSelf.spec.cluster.computeDomain) && self.spec.cluster.computeDomain
+            == oldSelf.spec.cluster.computeDomain : !has(oldSelf.spec.cluster.computeDomain)) || (oldSelf.spec.suspend ||
+            oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.computeDomain
+        - rule: '(has(self.spec.checkpoints) ? has(oldSelf.spec.checkpoints) && self.spec.checkpoints == oldSelf.spec.checkpoints
+            : !has(oldSelf.spec.checkpoints)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.checkpoints
+        - rule: '(has(self.spec.deadlines) ? has(oldSelf.spec.deadlines) && self.spec.deadlines == oldSelf.spec.deadlines
+            : !has(oldSelf.spec.deadlines)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.deadlines
+        - rule: '(has(self.spec.debug) ? has(oldSelf.spec.debug) && self.spec.debug == oldSelf.spec.debug : !has(oldSelf.spec.debug))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.debug
+        - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.env
+        - rule: '(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.envFrom
+        - rule: '(has(self.spec.mounts) ? has(oldSelf.spec.mounts) && self.spec.mounts == oldSelf.spec.mounts : !has(oldSelf.spec.mounts))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.mounts
+        - rule: '(has(self.spec.fsGroup) ? has(oldSelf.spec.fsGroup) && self.spec.fsGroup == oldSelf.spec.fsGroup : !has(oldSelf.spec.fsGroup))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.fsGroup
+        - rule: '(has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image : !has(oldSelf.spec.image))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.image
+        - rule: '(has(self.spec.profile) ? has(oldSelf.spec.profile) && self.spec.profile == oldSelf.spec.profile : !has(oldSelf.spec.profile))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.profile
+        - rule: '(has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.queue
+        - rule: '(has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.priority
+        - rule: '(has(self.spec.services) ? has(oldSelf.spec.services) && self.spec.services == oldSelf.spec.services : !has(oldSelf.spec.services))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.services
+        - rule: '(has(self.spec.resume) ? has(oldSelf.spec.resume) && self.spec.resume == oldSelf.spec.resume : !has(oldSelf.spec.resume))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.resume
+        - rule: has(self.spec.cluster.rollout) == has(oldSelf.spec.cluster.rollout) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('')
+            in ['Succeeded', 'Failed', 'Suspended'])
+          message: can be added or removed only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.rollout
+        - rule: '!(has(self.spec.cluster.rollout) && has(oldSelf.spec.cluster.rollout)) || ((has(self.spec.cluster.rollout.nodeSelector)
+            ? has(oldSelf.spec.cluster.rollout.nodeSelector) && self.spec.cluster.rollout.nodeSelector == oldSelf.spec.cluster.rollout.nodeSelector
+            : !has(oldSelf.spec.cluster.rollout.nodeSelector)) && (has(self.spec.cluster.rollout.tolerations) ? has(oldSelf.spec.cluster.rollout.tolerations)
+            && self.spec.cluster.rollout.tolerations == oldSelf.spec.cluster.rollout.tolerations : !has(oldSelf.spec.cluster.rollout.tolerations))
+            && (has(self.spec.cluster.rollout.podTemplate) ? has(oldSelf.spec.cluster.rollout.podTemplate) && self.spec.cluster.rollout.podTemplate
+            == oldSelf.spec.cluster.rollout.podTemplate : !has(oldSelf.spec.cluster.rollout.podTemplate)) && (has(self.spec.cluster.rollout.cpu)
+            ? has(oldSelf.spec.cluster.rollout.cpu) && self.spec.cluster.rollout.cpu == oldSelf.spec.cluster.rollout.cpu :
+            !has(oldSelf.spec.cluster.rollout.cpu)) && (has(self.spec.cluster.rollout.memory) ? has(oldSelf.spec.cluster.rollout.memory)
+            && self.spec.cluster.rollout.memory == oldSelf.spec.cluster.rollout.memory : !has(oldSelf.spec.cluster.rollout.memory))
+            && (has(self.spec.cluster.rollout.gpus) ? has(oldSelf.spec.cluster.rollout.gpus) && self.spec.cluster.rollout.gpus
+            == oldSelf.spec.cluster.rollout.gpus : !has(oldSelf.spec.cluster.rollout.gpus)) && (has(self.spec.cluster.rollout.gpuType)
+            ? has(oldSelf.spec.cluster.rollout.gpuType) && self.spec.cluster.rollout.gpuType == oldSelf.spec.cluster.rollout.gpuType
+            : !has(oldSelf.spec.cluster.rollout.gpuType)) && (has(self.spec.cluster.rollout.resourceClaims) ? has(oldSelf.spec.cluster.rollout.resourceClaims)
+            && self.spec.cluster.rollout.resourceClaims == oldSelf.spec.cluster.rollout.resourceClaims : !has(oldSelf.spec.cluster.rollout.resourceClaims)))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: all but replicas can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.rollout
+        - rule: '!(has(self.spec.cluster.rollout) && has(oldSelf.spec.cluster.rollout)) || !(has(oldSelf.spec.queue) || oldSelf.?status.?queue.hasValue())
+            || self.spec.cluster.rollout.replicas == oldSelf.spec.cluster.rollout.replicas || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''')
+            in [''Succeeded'', ''Failed'', ''Suspended''])'
           message: a run with a queue was admitted at its size; stop it, scale it, and resume it
           fieldPath: .spec.cluster.rollout.replicas
 ---

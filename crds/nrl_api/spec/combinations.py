@@ -29,7 +29,7 @@ _SAMPLES_TRAINING_ROWS = among("mode", "train", "generate")
 _HAS_TRAINING_ROWS = given("data.train", "data.mixture")
 _HAS_SCORER = given("rewards", "workflow")
 _DISTILLS = among("algorithm.name", "distill")
-_HAS_CHECKPOINT = given("resumeFrom", "evaluation.run")
+_HAS_CHECKPOINT = given("resumeFrom", "evaluation.run", "model.fromRun")
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
 _NO_COMPLETIONS = "sft and dpo sample no completions; remove it"
 

@@ -15,7 +15,7 @@ from nrl_api.schema.base import CelRule, FieldError, Json, Strict
 from nrl_api.schema.cel import cel_rules, enforce
 from nrl_api.schema.markers import Affects, Changes, Needs, ReadBy
 from nrl_api.schema.string_types import Argument, LabelName, LabelValue, RunName, Word
-from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes, teachers
+from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes, sweep, teachers
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.auxiliary_models import MAX_MODELS, AuxiliaryModel
 from nrl_api.spec.buffer import Buffer
@@ -26,10 +26,11 @@ from nrl_api.spec.modes import Evaluation, Mode
 from nrl_api.spec.monitors import Monitors
 from nrl_api.spec.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES
 from nrl_api.spec.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount
-from nrl_api.spec.recovery import Best, Checkpoints, Deadlines, ResumeFrom, Retries, Storage
+from nrl_api.spec.recovery import Best, Checkpoints, Deadlines, Resume, ResumeFrom, Retries, Storage
 from nrl_api.spec.rewards import Reward, Rewards
 from nrl_api.spec.rollout import ROLLOUT_RULES, Rollout
 from nrl_api.spec.services import Service
+from nrl_api.spec.sweep import Sweep
 from nrl_api.spec.training import Model, Training, WarmUp
 from nrl_api.spec.workflow import Workflow
 
@@ -176,6 +177,12 @@ class Spec(Strict):
         max_length=8,
         description="Servers, such as a sandbox, that are ready before the job starts and are removed with it.",
     )
+    sweep: Annotated[Sweep | None, Changes.LIVE, ReadBy.ANY_RUN, Needs.CLUSTER] = Field(
+        default=None, description="Limits how many runs of a sweep are active at once, and stops those that lose."
+    )
+    resume: Annotated[Resume | None, Changes.WHILE_STOPPED, ReadBy.ANY_RUN] = Field(
+        default=None, description="Resumes a run that has ended, or takes it back. `kubectl nrl resume` sets it."
+    )
     suspend: Annotated[bool, Changes.LIVE, ReadBy.ANY_RUN] = Field(
         default=False, description="True saves a checkpoint and frees the pods; false resumes."
     )
@@ -313,7 +320,8 @@ class TrainingSpec(Spec):
     @property
     def has_train_workers(self) -> bool:
         """Whether the run needs training workers. Evaluating a checkpoint does, since engines cannot load one."""
-        return self.learns or not self.algorithm.is_online or bool(self.resume_from or self.evaluation.run)
+        has_checkpoint = bool(self.resume_from or self.evaluation.run or self.model.from_run)
+        return self.learns or not self.algorithm.is_online or has_checkpoint
 
     @property
     def max_episode_tokens(self) -> int:
@@ -374,6 +382,7 @@ _RULES = (
     *auxiliary_models.SPEC_RULES,
     *teachers.SPEC_RULES,
     *buffer.SPEC_RULES,
+    *sweep.SPEC_RULES,
 )
 Spec.rules = (
     *PARALLELISM_RULES,
@@ -381,5 +390,4 @@ Spec.rules = (
     COMMAND_RULE,
     *cel_rules(_RULES),
     *(_unique_key_rule(field, key) for field, key in _UNIQUE_KEYS.items()),
-    *mutability.transition_rules(Spec),
 )

@@ -8,11 +8,14 @@ from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, FieldError, Json, Stric
 from nrl_api.schema.cel import leaves
 from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Text, Word
+from nrl_api.spec.from_run import FromRun
 from nrl_api.spec.parallelism import Parallelism
 
 NO_TEMPLATE = "none"
 LORA_LEARNING_RATE = 1e-5
 _MEGATRON_ONLY = ("tensor", "pipeline", "expert")
+_NEEDS_NAME = "required, but missing; or else give fromRun"
+_NAMED_BY_SOURCE = "takes the place of name and revision; remove those"
 _NEEDS_DECAY = "needs decay: linear or cosine"
 _ONE_LENGTH = "give steps or epochs, not both"
 # Keys of a model's config that are not the user's to override, and why.
@@ -46,7 +49,14 @@ class Lora(Strict):
 class Model(Strict):
     """The policy model."""
 
-    name: Text = Field(description="A Hugging Face model id, or the path of a model folder.")
+    # With `from_run` it is empty, until the trainer has looked up that run's model.
+    name: Text = Field(
+        default_factory=str,
+        description="A Hugging Face model id, or the path of a model folder. It is required without `fromRun`.",
+    )
+    from_run: FromRun | None = Field(
+        default=None, description="In place of `name`, begins with the weights of another run's checkpoint."
+    )
     revision: Word | None = Field(
         default=None, description="A branch, tag or commit of a hub model. Defaults to `main`."
     )
@@ -79,8 +89,21 @@ class Model(Strict):
         "their rights. Defaults to false.",
     )
 
+    rules = (
+        CelRule("has(self.name) || has(self.fromRun)", _NEEDS_NAME, "name"),
+        CelRule("!has(self.fromRun) || !(has(self.name) || has(self.revision))", _NAMED_BY_SOURCE, "fromRun"),
+    )
+
+    @model_serializer(mode="wrap")
+    def _omit_empty_name(self, dump: SerializerFunctionWrapHandler) -> Json:
+        return {key: value for key, value in dump(self).items() if key != "name" or value}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not (self.name or self.from_run):
+            raise FieldError("name", _NEEDS_NAME)
+        if self.from_run and (self.name or self.revision):
+            raise FieldError("fromRun", _NAMED_BY_SOURCE)
         paths = leaves(self.config_overrides or {})
         for path, value in paths.items():
             field = f"configOverrides.{path}"

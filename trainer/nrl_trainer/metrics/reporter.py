@@ -8,7 +8,8 @@ from functools import partial
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import CheckpointsUpdate, EvaluationsUpdate, ProgressUpdate, StatusMessage, WarningRaised
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.protocol.progress import evaluations_of, progress_of
+from nrl_api.protocol.progress import best_evaluation, evaluations_of, progress_of
+from nrl_api.spec.recovery import Best
 from nrl_api.status import (
     LARGE_LOGPROB_GAP,
     LARGE_REWARD_ERROR_SHARE,
@@ -41,6 +42,7 @@ class Reporter:
         self._directory = RunDirectory(job_config.run_directory)
         self._total_steps = steps
         self._best_rule = job_config.spec.best_checkpoint
+        self._evaluation_rule = Best.of_evaluations(job_config.spec.document())
         self._health = HealthChecker(job_config.spec, steps)
         self._warnings: dict[WarningType, str] = {}
         self._monitors = MonitorGroup(job_config, partial(self.warn, "MonitorDown"))
@@ -51,7 +53,7 @@ class Reporter:
     def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row], trained_seconds: float) -> None:
         """Reports that the attempt goes on after `step`, with the metrics and evaluations up to there."""
         self._monitors.begin(step, rows, evaluations)
-        self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
+        self._send_evaluations(evaluations)
         self._last_evaluation = evaluations[-1] if evaluations else {}
         self._warn_of_health(rows)
         self._send_progress(step, rows, trained_seconds)
@@ -106,7 +108,7 @@ class Reporter:
         values = _without_step(evaluations[-1])
         log.info("Evaluation of step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
         self._monitors.log(step, values)
-        self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
+        self._send_evaluations(evaluations)
         self._last_evaluation = evaluations[-1]
         self._warn_of_reward_errors()
         if self._last_progress:  # So that the message is of training again.
@@ -157,6 +159,10 @@ class Reporter:
             )
         if message != self._warnings.get("RewardErrorsHigh"):
             self.warn("RewardErrorsHigh", message)
+
+    def _send_evaluations(self, evaluations: Sequence[Row]) -> None:
+        best = best_evaluation(evaluations, self._evaluation_rule)
+        self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations), best=best))
 
     def _send_progress(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
         self._last_progress = ProgressUpdate(

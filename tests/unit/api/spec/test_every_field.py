@@ -23,10 +23,10 @@ FIELDS = [path for path, node in NODES.items() if "properties" not in node.get("
 # The longest entry that a field begins with counts. The run must have all the parts that the entry names.
 USED_BY = {
     "pods": "cluster storage retries deadlines code env envFrom mounts image profile queue priority services project "
-    "fsGroup suspend ttlSecondsAfterFinished keepClusterSeconds checkpoints.gracePeriodSeconds",
+    "fsGroup suspend sweep resume.count ttlSecondsAfterFinished keepClusterSeconds checkpoints.gracePeriodSeconds",
     "program": "entrypoint framework",
     "loop": "mode debug monitors model.name model.revision model.dtype model.chatTemplate algorithm.name "
-    "model.configOverrides model.trustRemoteCode model.tokenizer "
+    "model.configOverrides model.trustRemoteCode model.tokenizer model.fromRun "
     "training.seed resumeFrom.path data.maxTokens data.maxPromptTokens data.eval buffer.kind",
     "rows": "data.systemPrompt data.templateArgs data.overlong",
     "train-rows": "data.train data.mixture data.shuffle",
@@ -47,7 +47,7 @@ USED_BY = {
     "loss pairs": "algorithm.beta algorithm.labelSmoothing",
     "updates": "checkpoints training.learningRate training.schedule training.maxGradNorm training.recomputeActivations "
     "training.freezeRouter training.optimizer model.lora.dropout evaluation.atStart evaluation.atEnd "
-    "resumeFrom.state warmUp data.warmUp evaluation.everySteps",
+    "resumeFrom.state resume.rewind warmUp data.warmUp evaluation.everySteps",
     "updates rl": "algorithm.kl algorithm.entropyBonus algorithm.updates algorithm.overlongPenalty "
     "algorithm.importanceSampling algorithm.importanceCap algorithm.importanceFloor algorithm.dppoThreshold "
     "algorithm.maskCutOff algorithm.discount algorithm.expert data.expert algorithm.clip algorithm.teacher "
@@ -116,6 +116,8 @@ COMPANIONS = {
     "workflow": {"workflow": {"name": "tasks:solve"}},
     "evaluation.everySteps": {"data": {"eval": [SET]}},
     "resumeFrom": {"resumeFrom": {"path": "/workspace/run"}},
+    "resume.rewind": {"resume": {"rewind": {"step": 1}}},
+    "model.fromRun": {"model": {"name": None, "fromRun": {"name": "sft"}}},
     "buffer": {"buffer": {"kind": "sql"}},
     "buffer.url": {"buffer": {"kind": "sql", "path": None}},
     "framework": {"entrypoint": ["python"]},
@@ -131,6 +133,7 @@ REWARD_OF |= {"targetTokens": "length", "model": "judge", "prompt": "judge", "ma
 VALUES = {
     "data.overlong": "fail",
     "algorithm.clip.dual": 3,
+    "model.fromRun.checkpoint": "best",
     "training.optimizer.betas": [0.5, 0.5],
     "data.eval[].passAt": [1],
     "buffer.url": "postgresql://host/database",
