@@ -46,7 +46,7 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     log = run.nrl("logs", run.name)
     assert log == directory.log(1).read_text()
     assert "Step 1/4" in log
-    assert "only a stopped run" in run.nrl("resume", run.name, code=1)
+    assert "has finished all of its 4 steps" in run.nrl("resume", run.name, code=1)
     assert "exists" in run.nrl("launch", "-f", run.file, code=1)
 
     run.nrl("delete", run.name)

@@ -23,6 +23,7 @@ from nrl_operator.manifests.pods import PREFLIGHT
 from nrl_operator.policy import gitops
 from nrl_operator.policy.node_state import NodeState
 from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.peer_state import sweep_of
 
 _MAX_SAVE_REQUEST_CHARACTERS = 64
 
@@ -69,6 +70,9 @@ class Observer:
             handing_over=annotations.get(names.HAND_OVER_ANNOTATION) == "true",
             checks_image=annotations.get(names.CHECK_IMAGE_ANNOTATION) == "true" and "entrypoint" not in run["spec"],
             applied_by=gitops.applied_by(run["metadata"]),
+            is_pruned=names.PRUNED_ANNOTATION in annotations,
+            sweep=sweep_of(run),
+            created_at=run["metadata"].get("creationTimestamp", ""),
             profile=profile.frozen,
             profile_problem=profile.problem,
             cluster=objects.cluster,
@@ -78,7 +82,7 @@ class Observer:
             token_secret=self.tokens.secret_name(owner),
             cluster_id=await self._read_cluster_id(),
         )
-        if observed.released_cluster and observed.spec:
+        if (observed.released_cluster or status.kept_cluster) and observed.spec:
             observed = replace(observed, template_hash=template_hash(observed.spec, site))
         return await self._with_attempt_details(observed)
 

@@ -16,6 +16,7 @@ from nrl_operator.controller.executor import Executor
 from nrl_operator.controller.head_client import HeadClients
 from nrl_operator.controller.long_polls import LongPolls
 from nrl_operator.controller.observer import Observer
+from nrl_operator.controller.peers import SweepLocks, peers_of
 from nrl_operator.controller.status_writer import StatusWriter
 from nrl_operator.controller.warning_events import WarningEvents
 from nrl_operator.kube.client import CLUSTERS, PAGE_SIZE, PODS, RUNS, ApiError, KubeClient
@@ -62,10 +63,15 @@ class Reconciler:
         self._observer = Observer(kube, site, heads.tokens, heads, WarningEvents(kube), limit)
         self._status_writer = StatusWriter(kube, cache)
         self._executor = Executor(kube, heads, heads.tokens)
+        self._sweep_locks = SweepLocks(limit)
         self._confirmed_at: dict[Key, float] = {}  # When each run was last read past the cache.
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the run should be reconciled again, or None if only an event need wake it."""
+        async with self._sweep_locks.held_for(self._cache[key].run):
+            return await self._reconcile(key)
+
+    async def _reconcile(self, key: Key) -> float | None:
         plan = await self._plan(key)
         self._long_polls.follow(key, self._heads.of_watched_attempt(plan.observed) if plan else None)
         if not plan:
@@ -133,6 +139,7 @@ class Reconciler:
         if not objects.run or "deletionTimestamp" in objects.run["metadata"]:
             return None
         observed = await self._observer.observe(objects.run, objects, self._cache.nodes)
+        observed = replace(observed, peers=peers_of(objects.run, self._cache))
         return _Plan(objects.run, observed, decide(observed))
 
     async def _delete_unclaimed_cluster(self, key: Key) -> float | None:

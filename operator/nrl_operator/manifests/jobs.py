@@ -2,6 +2,7 @@
 
 from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig, Purpose
 from nrl_api.spec.pods import CONTROL_PATH
+from nrl_api.spec.recovery import Resume
 from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
 
@@ -55,4 +56,6 @@ def runner_arguments(config: JobConfig) -> list[str]:
 def _without_pod_settings(spec: Spec) -> Spec:
     """Drops fields that only the operator reads. An image that predates them would refuse them, even from a profile."""
     services = spec.services and [service.model_copy(update={"allow_egress": False}) for service in spec.services]
-    return spec.model_copy(update={"fs_group": None, "services": services})
+    rewind = spec.resume.rewind if spec.resume else None
+    resume = Resume(rewind=rewind) if rewind else None
+    return spec.model_copy(update={"fs_group": None, "services": services, "sweep": None, "resume": resume})

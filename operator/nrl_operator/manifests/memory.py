@@ -50,7 +50,8 @@ def sizing_hash(spec: Spec) -> str | None:
     if not spec.model or (all(pods.memory for pods in groups if pods) and not downloads_to_disk):
         return None
     algorithm = spec.algorithm
-    policy = [spec.mode, spec.model.name, bool(spec.model.lora)]
+    model_name = spec.model.from_run.name if spec.model.from_run else spec.model.name
+    policy = [spec.mode, model_name, bool(spec.model.lora)]
     further_models = [algorithm.has_reference, algorithm.has_critic, algorithm.critic.model]
     auxiliary = [auxiliary_model.model for auxiliary_model in spec.auxiliary_models or ()]
     return hashlib.sha256(json.dumps([policy, further_models, auxiliary]).encode()).hexdigest()[:16]

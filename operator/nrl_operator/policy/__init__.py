@@ -12,6 +12,9 @@ last attempt (`stages.py`):
       STOPPING                                                           or to stop.
     AWAITING_RETRY                        start_attempt.py               Wait out the backoff, and begin again.
 
+Before its first attempt a run may wait for another (`source_run.py`), and before any for its turn (`sweeps.py`).
+`reopening.py` says which edits resume a run that has ended.
+
 A failure goes through three files:
 
     failure_detection.py    Has the attempt ended, and with which cause?

@@ -5,6 +5,8 @@
 
 `spec.keepClusterSeconds` keeps the cluster of a finished run for the same purpose. A released cluster that nobody
 adopts is deleted.
+
+A run that is edited and resumed while it still has its pods goes on with them (`start_attempt.go_on_in_place`).
 """
 
 from dataclasses import replace
@@ -14,8 +16,10 @@ from nrl_api.causes import Cause
 from nrl_api.status import Attempt, KeptCluster, Phase, Status
 from nrl_operator.policy.actions import ReleaseCluster
 from nrl_operator.policy.cluster_state import ClusterState
-from nrl_operator.policy.decision import Decision, Requeue
+from nrl_operator.policy.decision import IMMEDIATELY, Decision, Requeue
 from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.spec_changes import was_edited
+from nrl_operator.policy.stages import AttemptStage, stage_of
 
 HAND_OVER_TIMEOUT = timedelta(minutes=2)
 _MAX_REQUEUE_SECONDS = 300  # The usage goes on counting.
@@ -38,8 +42,9 @@ def kept_cluster(observed: Observed, status: Status) -> KeptCluster | None:
 
     has_finished = bool(status.phase and status.phase.ended)
     is_being_stopped = spec.suspend and status.phase is Phase.SUSPENDING
-    duration = timedelta(seconds=spec.keep_cluster_seconds or 0) if has_finished else timedelta()
-    if observed.handing_over and (has_finished or is_being_stopped):
+    is_resuming = _is_resuming(observed, status)
+    duration = timedelta(seconds=spec.keep_cluster_seconds or 0) if has_finished or is_resuming else timedelta()
+    if is_resuming or (observed.handing_over and (has_finished or is_being_stopped)):
         duration = max(duration, HAND_OVER_TIMEOUT)
     until = ended_at + duration
     return KeptCluster(until=until, released=bool(cluster.released_at)) if observed.now < until else None
@@ -51,6 +56,8 @@ def skip_teardown(observed: Observed, decision: Decision) -> Decision:
     cluster = observed.own_cluster
     if not kept or not cluster:
         return decision
+    if _is_resuming(observed, decision.status):
+        return replace(decision, action=None, requeue=IMMEDIATELY)
     action = None
     if observed.handing_over and not kept.released:
         action = ReleaseCluster(cluster.uid, observed.site, released_at=observed.now)
@@ -63,3 +70,10 @@ def seconds_left_unclaimed(cluster: ClusterState | None, now: datetime) -> float
     if not cluster or not cluster.released_at or cluster.deleting:
         return None
     return max(0, (cluster.released_at + HAND_OVER_TIMEOUT - now).total_seconds())
+
+
+def _is_resuming(observed: Observed, status: Status) -> bool:
+    """Whether an attempt with an edited spec is about to follow the last one of that status."""
+    last = status.attempts[-1]
+    is_between_attempts = status.phase in (Phase.PENDING, Phase.SUSPENDING) and stage_of(last) is AttemptStage.ENDED
+    return is_between_attempts and not observed.settings.suspend and was_edited(observed, last)

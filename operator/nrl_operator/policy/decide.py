@@ -2,32 +2,47 @@
 
 from typing import assert_never
 
+from nrl_api.errors import one_line
 from nrl_api.spec.root import Spec
-from nrl_api.status import Attempt, Phase
-from nrl_operator.policy import cluster_reuse, housekeeping, start_attempt, start_deadline, usage
+from nrl_api.status import MAX_PROBLEMS, Attempt, Phase
+from nrl_operator.policy import (
+    cluster_reuse,
+    housekeeping,
+    reopening,
+    source_run,
+    start_attempt,
+    start_deadline,
+    sweeps,
+    usage,
+)
 from nrl_operator.policy.actions import DeleteRun
-from nrl_operator.policy.decision import POLL, SLOW_POLL, Decision, Requeue
+from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision, Requeue
 from nrl_operator.policy.finish_attempt import reject_run
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.provisioning import decide_provisioning
 from nrl_operator.policy.readiness import OLD_PODS_REMAIN
 from nrl_operator.policy.running import decide_running
-from nrl_operator.policy.spec_changes import user_wants_stop
+from nrl_operator.policy.spec_changes import user_wants_stop, was_edited
 from nrl_operator.policy.stages import AttemptStage, stage_of
 from nrl_operator.policy.status import build_status
 from nrl_operator.policy.updates import updated
 
+_CANNOT_RESUME = "Could not resume: "
+
 
 def decide(observed: Observed) -> Decision:
     """Returns the run's next status, at most one action, and when to reconcile again."""
+    observed = source_run.with_source_directory(observed)
+    observed = sweeps.with_standing(observed)
     decision = _decide_by_stage(start_deadline.with_clock_updated(observed))
     decision = cluster_reuse.skip_teardown(observed, decision)
     return housekeeping.add_to(decision, observed)
 
 
 def _decide_by_stage(observed: Observed) -> Decision:
-    if observed.status.phase and observed.status.phase.ended:
-        return _decide_finished(observed)
+    phase = observed.status.phase
+    if phase and phase.ended:
+        return _reopen(observed) if reopening.is_resumed(observed, phase) else _decide_finished(observed, phase)
 
     spec = observed.spec
     attempt = observed.last_attempt
@@ -47,9 +62,22 @@ def _decide_by_stage(observed: Observed) -> Decision:
             assert_never(stage)
 
 
-def _decide_finished(observed: Observed) -> Decision:
+def _reopen(observed: Observed) -> Decision:
+    """Takes an ended run back among the idle ones. The next reconcile reads its profile anew, and begins an attempt."""
+    observed = observed.with_status(retries=None, avoided_nodes=[], problems=[])
+    return Decision(build_status(observed, Phase.PENDING, "Resuming"), None, IMMEDIATELY)
+
+
+def _decide_finished(observed: Observed, phase: Phase) -> Decision:
     """Frees the pods of a run that has succeeded or failed, and deletes the run after its TTL."""
     status = updated(observed.status, observed_generation=observed.generation)
+    if observed.spec:
+        status = updated(status, ended_spec=reopening.ended_spec(observed.spec, phase))
+    if observed.status.observed_generation != observed.generation:
+        problems = [problem for problem in status.problems if not problem.startswith(_CANNOT_RESUME)]
+        if not observed.spec:
+            problems.insert(0, one_line(_CANNOT_RESUME + observed.spec_error))
+        status = updated(status, problems=problems[:MAX_PROBLEMS])
     if status.kept_cluster:
         status = updated(status, kept_cluster=cluster_reuse.kept_cluster(observed, status))
         status = updated(status, usage=usage.account(observed, status))
@@ -68,6 +96,8 @@ def _decide_finished(observed: Observed) -> Decision:
     seconds_left = ttl_seconds - (observed.now - ended_at).total_seconds()
     if seconds_left > 0:
         return Decision(status, None, Requeue(seconds_left))
+    if phase is Phase.SUCCEEDED and source_run.is_awaited(observed):
+        return Decision(status, None, SLOW_POLL)
     return Decision(status, DeleteRun())
 
 
@@ -75,7 +105,7 @@ def _decide_invalid_spec(observed: Observed) -> Decision:
     """Fails the run, unless it has checkpoints to resume from once the spec is mended."""
     if observed.open_attempt or not observed.status.checkpoints:
         return reject_run(observed, observed.spec_error)
-    message = f"Could not resume: {observed.spec_error}"
+    message = _CANNOT_RESUME + observed.spec_error
     if observed.holds_pods:
         return Decision(build_status(observed, Phase.SUSPENDING, message), observed.teardown(), SLOW_POLL)
     return Decision(build_status(observed, Phase.SUSPENDED, message))
@@ -95,24 +125,42 @@ def _decide_idle(observed: Observed, spec: Spec) -> Decision:
     last = observed.last_attempt
     failure = None  # The last attempt's, unless the user has edited the run since.
     if last and last.outcome == "Failed" and last.ended_generation == observed.generation:
-        failure = last.message
+        failure = None if was_edited(observed, last) else last.message
 
     if observed.holds_pods:
+        if not (spec.suspend or failure) and (decision := start_attempt.go_on_in_place(observed, spec)):
+            return decision
+        if not spec.suspend:
+            observed = observed.with_status(kept_cluster=None)
         phase = Phase.SUSPENDING if spec.suspend or failure else Phase.PENDING
         return Decision(build_status(observed, phase, OLD_PODS_REMAIN), observed.teardown(), SLOW_POLL)
     if spec.suspend:
         message = last.message if last and last.message else "Created with spec.suspend"
-        return Decision(build_status(observed, Phase.SUSPENDED, message))
+        if observed.status.sweep and observed.status.sweep.stopped:
+            message = observed.status.sweep.stopped
+        return Decision(build_status(observed, Phase.SUSPENDED, message), None, _while_awaiting_source(observed, spec))
     if observed.profile_problem and not failure:
         return Decision(build_status(observed, Phase.PENDING, observed.profile_problem), None, SLOW_POLL)
 
     spec_problems = "" if observed.checks_image else "; ".join(spec.cluster_errors())
     if failure or (spec_problems and observed.resume_step is not None):
-        message = f"Could not resume: {failure or spec_problems}. Stop the run, mend it, and resume it"
+        message = f"{_CANNOT_RESUME}{failure or spec_problems}. Mend it with kubectl nrl resume, or in its manifest"
         return Decision(build_status(observed, Phase.SUSPENDED, message))
     if spec_problems:
         return reject_run(observed, spec_problems)
 
+    match source_run.look_up(observed, spec):
+        case source_run.NotYet(message):
+            return Decision(build_status(observed, Phase.PENDING, message), None, SLOW_POLL)
+        case source_run.Never(message):
+            return reject_run(observed, message)
     if decision := start_attempt.take_over(observed, spec):
         return decision
+    if turn := sweeps.why_waiting(observed, spec):
+        return Decision(build_status(observed, Phase.QUEUED, turn), None, SLOW_POLL)
     return start_attempt.begin(observed, spec, start_attempt.new_attempt(observed, spec))
+
+
+def _while_awaiting_source(observed: Observed, spec: Spec) -> Requeue | None:
+    """Keeps a stopped run looking for the run of its `model.fromRun`, whose TTL waits until that is found."""
+    return SLOW_POLL if isinstance(source_run.look_up(observed, spec), source_run.NotYet) else None

@@ -10,6 +10,7 @@ from nrl_operator.policy.attempt_result import AttemptResult
 from nrl_operator.policy.decision import IMMEDIATELY, POLL, Decision
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.retry import GiveUp, Restart, after_failure
+from nrl_operator.policy.spec_changes import was_edited
 from nrl_operator.policy.status import build_status
 from nrl_operator.policy.updates import updated
 
@@ -28,7 +29,9 @@ def finish_attempt(
     if result.cause is Cause.DEADLINE:
         phase = Phase.FAILED
     elif result.cause is None or stopped_by_user:
-        phase = Phase.SUCCEEDED if result.outcome == "Succeeded" else Phase.SUSPENDING
+        # An edit that came as the attempt finished may ask for more steps.
+        is_done = result.outcome == "Succeeded" and not was_edited(observed, attempt)
+        phase = Phase.SUCCEEDED if is_done else Phase.SUSPENDING
     else:
         history = build_status(observed, Phase.RECOVERING, message, attempt)
         match after_failure(result.cause, history, observed.settings.retries):
@@ -36,7 +39,7 @@ def finish_attempt(
                 return _schedule_retry(observed, attempt, restart)
             case GiveUp(reason):
                 message = f"{message} ({reason})" if reason else message
-                # A mistake in an edit must not strand the checkpoints in a run that can no longer be changed.
+                # A mistake in an edit must not end the run, and so start its TTL.
                 phase = Phase.SUSPENDING if _took_no_step_since_resuming(history) else Phase.FAILED
     return Decision(build_status(observed, phase, message, attempt, result.cause), observed.teardown(), POLL)
 

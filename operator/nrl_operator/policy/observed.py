@@ -15,6 +15,7 @@ from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.policy.actions import ActionError, DeleteCluster, JobAddress
 from nrl_operator.policy.cluster_state import ClusterState
 from nrl_operator.policy.node_state import NodeState
+from nrl_operator.policy.peer_state import PeerState
 from nrl_operator.policy.pod_state import PodState
 from nrl_operator.policy.stages import AttemptStage, stage_of
 from nrl_operator.policy.updates import updated
@@ -61,6 +62,9 @@ class Observed:
     handing_over: bool = False  # Whether `launch --replace` has asked for the cluster.
     checks_image: bool = False  # Whether the run only checks its image, for `doctor --image`.
     applied_by: str | None = None  # Flux or Argo CD.
+    is_pruned: bool = False  # Whether its run directory has been deleted.
+    sweep: str | None = None  # The name of its sweep.
+    created_at: str = ""
     profile: FrozenProfile | None = None
     profile_problem: str | None = None
 
@@ -69,9 +73,10 @@ class Observed:
     pods: tuple[PodState, ...] = ()  # Ray's, and those of services.
     preflights: tuple[PodState, ...] = ()
     nodes: Mapping[str, NodeState] = field(default_factory=dict)  # Only spot nodes, and those that are about to go.
+    peers: tuple[PeerState, ...] = ()  # Only the other runs that bear on this one.
     warning: str | None = None  # From an Event, for what no status shows.
     queue_reason: str | None = None  # Why Kueue has not admitted the run.
-    template_hash: str | None = None  # Of the pods that the spec needs. Set only if there is a released cluster.
+    template_hash: str | None = None  # Of the pods that the spec needs. Set only if a cluster is released or kept.
     token_secret: str | None = None  # The name that the run's Secret has under the operator's present key.
     cluster_id: str | None = None  # Of the Kubernetes cluster.
 

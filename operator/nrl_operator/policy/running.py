@@ -53,6 +53,9 @@ def _record_progress(observed: Observed, attempt: Attempt) -> Attempt:
     if summary and _has_begun(summary):
         step = summary.progress.step if summary.progress else None
         attempt = updated(attempt, step=step, training_at=attempt.training_at or observed.now)
+        rewind = observed.settings.resume.rewind if observed.settings.resume else None
+        if rewind and step is not None and step < (attempt.resumed_from or 0):
+            attempt = updated(attempt, resumed_from=min(step, rewind.step))
     return attempt
 
 

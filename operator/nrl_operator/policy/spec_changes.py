@@ -17,10 +17,18 @@ def spec_hash(spec: Spec) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def resume_count(spec: Spec) -> int:
+    return (spec.resume.count or 0) if spec.resume else 0
+
+
+def was_edited(observed: Observed, attempt: Attempt) -> bool:
+    """Whether the spec is no longer the one that the attempt ran."""
+    return observed.spec is not None and spec_hash(observed.spec) != attempt.spec_hash
+
+
 def user_wants_stop(observed: Observed, attempt: Attempt) -> bool:
     """Whether the run is suspended, or its spec has changed.
 
     A changed spec means that the run was stopped, edited and resumed between two reconciles.
     """
-    spec = observed.spec
-    return spec is not None and (spec.suspend or spec_hash(spec) != attempt.spec_hash)
+    return observed.settings.suspend or was_edited(observed, attempt)

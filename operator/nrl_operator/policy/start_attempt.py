@@ -9,6 +9,7 @@ from nrl_api.status import Attempt, Phase, Status
 from nrl_operator.manifests import memory
 from nrl_operator.policy import preflight, usage
 from nrl_operator.policy.actions import Action, CreateCluster, StopJob
+from nrl_operator.policy.cluster_state import ClusterState
 from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision, Requeue
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.readiness import NO_PODS_YET, OLD_PODS_REMAIN
@@ -112,6 +113,24 @@ def _has_same_head(observed: Observed) -> bool:
     return bool(observed.head_pod and not observed.head_pod.ended)
 
 
+def go_on_in_place(observed: Observed, spec: Spec) -> Decision | None:
+    """Begins the attempt of an edited run on the pods that it has kept. Returns None if they are gone or do not fit.
+
+    As in `take_over`, the driver's own checks serve as the preflight.
+    """
+    cluster = observed.own_cluster
+    last = observed.last_attempt
+    if not (observed.status.kept_cluster and cluster and last) or cluster.deleting or cluster.released_at:
+        return None
+    if observed.key_was_replaced or observed.profile_problem or spec.cluster_errors():
+        return None
+    are_pods_broken = last.cause is Cause.START_TIMEOUT or any(pod.reporter_crash for pod in observed.pods)
+    if are_pods_broken or not _fits(observed, spec, cluster):
+        return None
+    attempt = updated(new_attempt(observed, spec), cluster=last.cluster, checked=True)
+    return Decision(build_status(observed, Phase.STARTING, "Resuming on the same pods", attempt), None, IMMEDIATELY)
+
+
 def take_over(observed: Observed, spec: Spec) -> Decision | None:
     """Begins a new run on the cluster that an earlier run has released. Returns None if there is none that fits.
 
@@ -120,9 +139,7 @@ def take_over(observed: Observed, spec: Spec) -> Decision | None:
     cluster = observed.released_cluster
     if not cluster or observed.status.attempts or observed.checks_image:
         return None
-    if cluster.template_hash != observed.template_hash:
-        return None
-    if memory.sizing_hash(spec) not in (None, cluster.sizing_hash):  # A pod's request cannot change.
+    if not _fits(observed, spec, cluster):
         return None
     if spec.cluster.compute_domain:  # The pods' ComputeDomain has gone with their run.
         return None
@@ -132,3 +149,8 @@ def take_over(observed: Observed, spec: Spec) -> Decision | None:
     observed = replace(observed, owner=replace(observed.owner, inherited_uid=cluster.run_uid))
     status = build_status(observed, Phase.STARTING, "Taking over the last run's pods", attempt)
     return Decision(status, None, IMMEDIATELY)
+
+
+def _fits(observed: Observed, spec: Spec, cluster: ClusterState) -> bool:
+    """Whether the cluster's pods are those that the spec needs. Not even their requests can change."""
+    return cluster.template_hash == observed.template_hash and memory.sizing_hash(spec) in (None, cluster.sizing_hash)

@@ -19,7 +19,7 @@ from nrl_api.status import (
     Status,
 )
 from nrl_api.storage.run_directory import log_path
-from nrl_operator.policy import cluster_reuse, usage
+from nrl_operator.policy import cluster_reuse, reopening, usage
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.stages import stage_of
 from nrl_operator.policy.updates import updated
@@ -82,6 +82,7 @@ def build_status(
         conditions=_phase_conditions(observed, phase, message, cause) + _warning_conditions(observed, summary),
         progress=progress,
         evaluations=first_and_latest(old.evaluations if summary.evaluations is None else summary.evaluations),
+        best_evaluation=old.best_evaluation if summary.evaluations is None else summary.best_evaluation,
         run_directory=run_directory if logs else None,
         checkpoints=old.checkpoints if summary.checkpoints is None else summary.checkpoints[:MAX_CHECKPOINTS],
         save_answer=summary.save_answer or old.save_answer,
@@ -98,6 +99,9 @@ def build_status(
         rollout_pods=_ready_rollout_pods(observed, phase),
         commit=summary.commit or (preflight_summary or _EMPTY_SUMMARY).commit or old.commit,
         pod_uid=observed.owner.inherited_uid,
+        source_directory=old.source_directory,
+        sweep=old.sweep,
+        ended_spec=reopening.ended_spec(observed.spec, phase) if phase.ended and observed.spec else None,
     )
     # Each of these two depends on the fields before it.
     status = updated(status, kept_cluster=cluster_reuse.kept_cluster(observed, status))

@@ -59,11 +59,11 @@ def _useful_seconds(status: Status) -> int:
 
 
 def _active_seconds(observed: Observed) -> int:
-    """Returns the time so far in which the run was neither suspended nor queued."""
+    """Returns the time so far in which the run was not suspended or queued, and had not ended."""
     old = observed.status.usage
     if not old:
         return 0
-    if observed.status.phase in (Phase.SUSPENDED, Phase.QUEUED):
+    if observed.status.phase in (Phase.SUSPENDED, Phase.QUEUED, Phase.SUCCEEDED, Phase.FAILED):
         return old.active_seconds
     return old.active_seconds + _uncounted_seconds(observed)
 

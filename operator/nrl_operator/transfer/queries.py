@@ -15,14 +15,16 @@ from pydantic import Field
 from nrl_api.errors import UserError
 from nrl_api.schema.base import Record
 from nrl_api.spec.recovery import Best
+from nrl_api.status import Status
 from nrl_api.storage import appendable_file, checkpoints, fs
 from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_operator.transfer import curves, log_index
+from nrl_operator.transfer import curves, log_index, run_description
 from nrl_operator.transfer.file_tail import read_tail
 
 ResponseT = TypeVar("ResponseT", bound=Record)
-_RUN_DIRECTORY_NAME = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
+RUN_DIRECTORY_NAME = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
 _FILE_THAT_NRL_WRITES = re.compile(
     r"attempt|logs/attempt-\d+\.log|logs/\.nrl/attempt-\d+\.log.*|code/(git|packages)-[0-9a-f]{16}\.tar\.gz"
 )
@@ -82,6 +84,7 @@ class ListedCheckpoint(Record):
     step: int
     size: int | None = None
     reward: float | None = None
+    score: float | None = None  # The value of the metric that makes a checkpoint the best.
     best: bool = False
     damage: str | None = None  # Why it cannot be used.
 
@@ -112,7 +115,8 @@ class ListCheckpoints(Query[CheckpointListing]):
                 listed.append(ListedCheckpoint(step=step, size=size, damage=stored))
             else:
                 reward = stored.manifest.metrics.get("reward")
-                listed.append(ListedCheckpoint(step=step, size=size, reward=reward, best=stored is best))
+                score = stored.manifest.metrics.get(self.best.metric)
+                listed.append(ListedCheckpoint(step=step, size=size, reward=reward, score=score, best=stored is best))
         return CheckpointListing(checkpoints=listed, held=held)
 
 
@@ -227,6 +231,25 @@ class ReadCurves(Query[RunCurves]):
         return RunCurves(metrics=metrics, evaluations=evaluations)
 
 
+class RunDescription(Record):
+    """What a run directory says of its run."""
+
+    record: RunRecord | None  # None if no attempt got so far as to write one.
+    status: Status
+
+
+class DescribeRun(Query[RunDescription]):
+    """Asks a run directory for its record and a status, which stand in for an RLRun that is gone."""
+
+    with_metrics: bool = False
+
+    def execute(self, location: Path) -> RunDescription:
+        directory = RunDirectory(location)
+        record = directory.record()
+        status = run_description.status_of(directory, record, with_metrics=self.with_metrics)
+        return RunDescription(record=record, status=status)
+
+
 class RunFolder(Record):
     """One run directory, as `prune` sees it."""
 
@@ -250,7 +273,7 @@ class ListRuns(Query[RunFolders]):
 
     def execute(self, location: Path) -> RunFolders:
         folders = []
-        for name in sorted(filter(_RUN_DIRECTORY_NAME.fullmatch, fs.names(location))):
+        for name in sorted(filter(RUN_DIRECTORY_NAME.fullmatch, fs.names(location))):
             folder = location / name
             files = [] if folder.is_symlink() else list(fs.walk(folder))
             if any(_FILE_THAT_NRL_WRITES.fullmatch(file.name) for file in files):
@@ -279,6 +302,7 @@ _QUERY_CLASSES: list[type[Query[Any]]] = [
     FindLines,
     ReadTail,
     ReadCurves,
+    DescribeRun,
     ListRuns,
 ]
 

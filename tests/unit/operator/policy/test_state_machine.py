@@ -33,7 +33,9 @@ REACHED = Counter()
 
 
 @cache
-def spec_of(gpus, limit, infrastructure, application, queue, services, replicas=1, suspend=False, seed=0, keep=None):
+def spec_of(
+    gpus, limit, infrastructure, application, queue, services, replicas=1, suspend=False, seed=0, keep=None, resumes=0
+):
     return spec(
         cluster={"trainer": {"replicas": 2, "gpus": gpus}, "rollout": {"replicas": replicas, "gpus": gpus}},
         retries={"infrastructure": infrastructure, "application": application},
@@ -44,6 +46,7 @@ def spec_of(gpus, limit, infrastructure, application, queue, services, replicas=
         queue=queue,
         services=[SANDBOX] if services else None,
         keepClusterSeconds=keep,
+        resume={"count": resumes} if resumes else None,
     )
 
 
@@ -115,7 +118,11 @@ class Run(RuleBasedStateMachine):
         self.status = Status.model_validate(new.document())
         assert self.status == new
         assert new.message
-        if old.phase and old.phase.ended:
+        if old.phase and old.phase.ended and not new.phase.ended:
+            assert old.observed_generation < self.generation, "an ended run goes on only after an edit"
+            old = old.model_copy(update={"retries": None})
+            REACHED[f"resumed after {old.phase}"] += 1
+        elif old.phase and old.phase.ended:
             idling = {"kept_cluster": new.kept_cluster, "usage": new.usage} if old.kept_cluster else {}
             assert new == old.model_copy(update={"observed_generation": self.generation} | idling)
         if new.phase is Phase.SUCCEEDED:
@@ -159,6 +166,7 @@ class Run(RuleBasedStateMachine):
             REACHED["back-off"] += last.retry_at > last.ended_at
         else:
             self.fresh_starts += 1
+            REACHED["resumed on the same pods"] += attempt.cluster == last.cluster
             assert self.fresh_starts < self.generation, "a rerun that nobody asked for and nothing counted"
         REACHED["fifth attempt"] += attempt.number == 5
 
@@ -286,6 +294,12 @@ class Run(RuleBasedStateMachine):
         self.edit(stopped, suspend=True)
         self.edit(ticks, suspend=False, seed=seed)
 
+    @rule(ticks=TICKS)
+    def the_user_resumes_an_ended_run(self, ticks):
+        if self.status.phase and self.status.phase.ended:
+            self.harms += 1  # Pods that it has kept may have been harmed while idle.
+            self.edit(ticks, suspend=False, resumes=self.fields.get("resumes", 0) + 1)
+
     @rule(waiting=st.integers(0, 6), ticks=TICKS)
     def the_user_replaces_the_run_or_gives_up_halfway(self, waiting, ticks):
         self.handing_over = True
@@ -352,4 +366,5 @@ def test_what_holds_through_any_faults():
         "OutOfHostMemory",
     ]
     milestones += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended", "gave back", "requeued"]
+    milestones += ["resumed after Succeeded", "resumed after Failed", "resumed on the same pods"]
     assert [milestone for milestone in milestones if not REACHED[milestone]] == []
