@@ -45,7 +45,7 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     import torch
     from peft import PeftModel
 
-    from kubectl_nrl.storage import dcp_reader
+    from nrl_api.storage import dcp_reader
     from tests.support.trainer import naive
 
     file = copy_example("lora.yaml", project, tmp_path / "project")

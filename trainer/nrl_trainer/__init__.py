@@ -7,4 +7,5 @@ actors                                         The processes that Ray starts, an
 backends, engines, weights                     What runs in those processes.
 algorithms, rewards, data, models, hub         The experiment itself.
 metrics, monitors, buffers                     What a run writes besides its checkpoints.
+serving                                        The programs that serve or export a checkpoint.
 """

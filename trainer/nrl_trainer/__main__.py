@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +17,7 @@ from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_trainer import failures
+from nrl_trainer.checkpointing import from_run
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_models
@@ -64,6 +66,8 @@ def _run_job(job_config: TrainingJobConfig, channel: Channel, watchdog: Watchdog
 
         small_spec = shrink(job_config.spec, Path(job_config.channel, "model"))
         job_config = job_config.model_copy(update={"spec": small_spec})
+    has_source = bool(job_config.spec.model.from_run)
+    job_config, code_snapshot = from_run.resolve(job_config, code_snapshot, set_message)
     spec = job_config.spec
     is_preflight = job_config.purpose == "preflight"
     inputs = check_run(
@@ -88,6 +92,9 @@ def _run_job(job_config: TrainingJobConfig, channel: Channel, watchdog: Watchdog
     reporter = Reporter(job_config, channel, inputs.total_steps)
     result = run_attempt(job_config, channel, watchdog, reporter, inputs, code_snapshot)
     reporter.end(result.outcome)
+    if has_source:
+        with suppress(OSError):  # The hold also ends by itself.
+            from_run.release_source(RunDirectory(job_config.run_directory), has_finished=result.outcome == "Succeeded")
     return result
 
 

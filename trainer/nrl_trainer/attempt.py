@@ -27,6 +27,7 @@ from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.preflight import rehearsal
 from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming import resume_points, run_record
+from nrl_trainer.resuming.resume_points import pending_rewind
 from nrl_trainer.rollout.sampler import RolloutRequest
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ def run_attempt(
     directory = RunDirectory(job_config.run_directory)
     newest = next(iter(directory.checkpoints.complete()), None)
     reporter.checkpoints()
-    if spec.learns and newest and newest.step == inputs.total_steps == directory.exported_step():
+    has_exported = spec.learns and directory.exported_step() == inputs.total_steps
+    if has_exported and newest and newest.step == inputs.total_steps and not pending_rewind(directory, spec):
         reporter.begin(newest.step, directory.metrics(), directory.evaluations(), newest.manifest.trained_seconds)
         return _trained(inputs.total_steps, directory)
 

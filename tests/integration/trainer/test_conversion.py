@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kubectl_nrl.storage import dcp_reader, safetensors_writer
-from kubectl_nrl.storage.dcp_reader import DcpChunk, DcpWeight
+from kubectl_nrl.storage import safetensors_writer
 from nrl_api.errors import UserError
-from nrl_api.storage import fs
+from nrl_api.storage import dcp_reader, fs
+from nrl_api.storage.dcp_reader import DcpChunk, DcpWeight
 from nrl_trainer.backends.protocol import CheckpointContents
 from tests.support.plugin.stored_runs import StandIn, contents, write_checkpoint
 from tests.support.trainer.batches import groups, samples

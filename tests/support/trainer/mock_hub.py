@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face hub on loopback, with commits, branches, range requests and faults."""
 
+import base64
 import hashlib
 import json
 import re
@@ -10,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote
 
-_API = re.compile(r"/api/((?:models|datasets)/[^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_API = re.compile(
+    r"/api/((?:models|datasets)/[^/]+/[^/]+)(?:/(revision|tree|paths-info|preupload|commit)/([^/]+)(?:/(.*))?)?"
+)
 _FILE = re.compile(r"/((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
@@ -22,6 +25,8 @@ class MockHub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # By kind and name; each has the files of its commits.
         self.branches = {}
+        self.private = set()  # Of repositories.
+        self.write_token = "hf_write"  # The only one that may create or commit.
         self.requests = []  # The method and the path of each.
         self.downloads = []  # The name of each file that was requested without a range.
         self.bytes_sent = 0
@@ -36,6 +41,9 @@ class MockHub(ThreadingHTTPServer):
         commits[commit] = files
         self.branches[repository, branch] = commit
         return commit
+
+    def files_of(self, repository):
+        return self.repositories[repository][self.branches[repository, "main"]]
 
     def push_folder(self, repository, folder, branch="main"):
         return self.push(repository, {file.name: file.read_bytes() for file in folder.iterdir()}, branch)
@@ -101,12 +109,15 @@ def serving():
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(self.path.partition("?")[0])
-        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        form = parse_qs(body)
         self.server.requests.append((self.command, path))
         if fault := self.server.fault(self.command, path):
             return self._respond(*fault)
         api = _API.fullmatch(path)
         file = _FILE.fullmatch(path)
+        if path == "/api/repos/create" or (api and api[2] in ("preupload", "commit")):
+            return self._write(api, body)
         if not (api or file):
             return self._respond(404, {})
         repository, revision = (api[1], api[3] or "main") if api else file.group(1, 2)
@@ -129,10 +140,37 @@ class _Handler(BaseHTTPRequestHandler):
             "tree": entries,
             "paths-info": [entry for entry in entries if entry["path"] in form.get("paths", ())],
         }
-        information = {"id": repository.partition("/")[2], "sha": commit}
+        information = {"id": repository.partition("/")[2], "sha": commit, "private": repository in self.server.private}
         return self._respond(200, {}, json.dumps(bodies.get(api[2], information)).encode())
 
     do_HEAD = do_POST = do_GET
+
+    def _write(self, api, body):
+        """Creates a repository, or takes a commit. It asks for every file within the commit, and has no LFS."""
+        hub = self.server
+        if self.headers.get("Authorization") != f"Bearer {hub.write_token}":
+            return self._respond(403, {})
+        if not api:
+            request = json.loads(body)
+            name = f"{request['organization']}/{request['name']}"
+            exists = f"models/{name}" in hub.repositories
+            if not exists:
+                hub.push(f"models/{name}", {".gitattributes": b""})
+                if request.get("private") or request.get("visibility") == "private":
+                    hub.private.add(f"models/{name}")
+            return self._respond(409 if exists else 200, {}, json.dumps({"url": f"{hub.address}/{name}"}).encode())
+        if api[2] == "preupload":
+            files = [file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
+            return self._respond(200, {}, json.dumps({"files": files}).encode())
+        files = dict(hub.files_of(api[1]))
+        for operation in map(json.loads, body.splitlines()):
+            if operation["key"] == "file":
+                files[operation["value"]["path"]] = base64.b64decode(operation["value"]["content"])
+            elif operation["key"] == "deletedFile":
+                del files[operation["value"]["path"]]
+        commit = hub.push(api[1], files)
+        url = f"{hub.address}/{api[1].removeprefix('models/')}/commit/{commit}"
+        return self._respond(200, {}, json.dumps({"commitUrl": url, "commitOid": commit}).encode())
 
     def _send_file(self, name, files, commit):
         headers = {"X-Repo-Commit": commit}

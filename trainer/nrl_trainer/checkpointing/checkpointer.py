@@ -129,7 +129,7 @@ class Checkpointer:
         if not self._failure_may_pass or time.monotonic() - self._failing_since > patience_seconds:
             raise RetryableError(
                 f"all {self._failures_in_a_row} saves have failed, so the run ends before it loses more: {self.error}; "
-                "mend the storage, and launch the run again",
+                "mend the storage, and resume the run",
                 Cause.STORAGE,
             )
 

@@ -27,11 +27,16 @@ def restore_newest_intact(
             resume_points.reject_damaged(resume_point, damaged_files[0])
             continue
         try:
-            return resume_point, _restore(resume_point, initial_state, inputs, train_group, reporter)
+            state = _restore(resume_point, initial_state, inputs, train_group, reporter)
         except CheckpointDamaged as damage:
             # Most of a checkpoint is checked while it is loaded, so the workers now hold a part of it.
             resume_points.reject_damaged(resume_point, damage.file_name)
             train_group.reset()
+            continue
+        if resume_points.pending_rewind(directory, inputs.spec):  # Only now is the checkpoint known to be intact.
+            log.info("Going back to step %d, and deleting the checkpoints and metrics after it", state.step)
+            directory.discard_after(state.step)
+        return resume_point, state
     return None, initial_state
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nrl_api.errors import UserError
+from nrl_api.errors import UserError, either
+from nrl_api.spec.recovery import Rewind
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import checkpoints, fs
 from nrl_api.storage.checkpoints import CheckpointStore, StoredCheckpoint
@@ -33,6 +34,9 @@ class ResumePoint:
 
 def candidates(directory: RunDirectory, spec: TrainingSpec) -> Iterator[ResumePoint]:
     """Yields the resume points, newest first. `resumeFrom` is read only once the run's own checkpoints are used up."""
+    if rewind := pending_rewind(directory, spec):
+        yield ResumePoint(_rewind_target(directory, rewind))
+        raise UserError(f"spec.resume.rewind.step: the checkpoint of step {rewind.step} is damaged; choose another")
     yield from map(ResumePoint, directory.checkpoints.complete())
     if not spec.resume_from:
         return
@@ -46,6 +50,15 @@ def candidates(directory: RunDirectory, spec: TrainingSpec) -> Iterator[ResumePo
     yield ResumePoint(_foreign_checkpoint(path), foreign=True, weights_only=weights_only)
 
 
+def pending_rewind(directory: RunDirectory, spec: TrainingSpec) -> Rewind | None:
+    """Returns `spec.resume.rewind`, unless it has been carried out, or the run is new and has nothing to undo."""
+    rewind = spec.resume.rewind if spec.resume else None
+    record = directory.record() if rewind else None
+    if not (rewind and record and record.history):
+        return None
+    return None if any(start.rewind == rewind.key for start in record.history) else rewind
+
+
 def has_results(directory: RunDirectory) -> bool:
     return bool(directory.metrics() or directory.evaluations())
 
@@ -54,7 +67,8 @@ def complete_checkpoints(location: str, field: str) -> list[StoredCheckpoint]:
     """Returns another run's checkpoints, newest first. `field` is the one that names the run, for errors."""
     other_run = RunDirectory(fs.to_path(location).absolute())
     if not other_run.record():
-        raise UserError(f"{field}: {location} is no run directory, since it has no run.yaml")
+        hint = "" if "/" in location else f"; give the path that kubectl nrl status {location} shows"
+        raise UserError(f"{field}: {location} is no run directory, since it has no run.yaml{hint}")
     if not (complete := other_run.checkpoints.complete()):
         raise UserError(f"{field}: the run in {location} has no complete checkpoint")
     return complete
@@ -77,6 +91,14 @@ def damage_warning(directory: RunDirectory, first_step: int) -> str | None:
         return None
     listed = ", ".join(damaged[:_MAX_STEPS_IN_WARNING])
     return f"Passed over the damaged checkpoint of {listed}, and went back to step {first_step}"
+
+
+def _rewind_target(directory: RunDirectory, rewind: Rewind) -> StoredCheckpoint:
+    by_step = {stored.step: stored for stored in directory.checkpoints.complete()}
+    if rewind.step not in by_step:
+        hint = f"choose step {either(list(by_step)[:_MAX_STEPS_IN_HINT])}" if by_step else "it has none, so remove this"
+        raise UserError(f"spec.resume.rewind.step: the run has no complete checkpoint of step {rewind.step}; {hint}")
+    return by_step[rewind.step]
 
 
 def _foreign_checkpoint(location: str) -> StoredCheckpoint:

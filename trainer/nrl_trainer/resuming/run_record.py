@@ -2,6 +2,7 @@
 
 import logging
 from importlib import metadata
+from pathlib import Path
 
 from nrl_api.errors import one_line
 from nrl_api.protocol.job_config import TrainingJobConfig
@@ -22,6 +23,8 @@ def claim_directory(directory: RunDirectory, job_config: TrainingJobConfig, fing
     """Makes the directory this attempt's, and returns the record to give to `record_start`."""
     versions = {name: package.version for name in _LIBRARIES for package in metadata.distributions(name=name)}
     record = job_config.record(versions, fingerprints)
+    if (model_folder := Path(job_config.spec.model.name)).is_dir():
+        record = record.model_copy(update={"model_folder": str(model_folder.absolute())})
     directory.take_over(job_config.attempt)
     if not directory.record():
         directory.write_record(record)
@@ -80,8 +83,14 @@ def record_start(
     for sentence in new_defaults:
         log.warning("An earlier nrl began this run. From now on, %s; see CHANGELOG.md", sentence)
 
+    resume = job_config.spec.resume
     start = AttemptStart(
-        attempt=job_config.attempt, step=step, source=source, changes=changes, changed_defaults=new_defaults or None
+        attempt=job_config.attempt,
+        step=step,
+        source=source,
+        changes=changes,
+        changed_defaults=new_defaults or None,
+        rewind=resume.rewind.key if resume and resume.rewind else None,
     )
     carried_over = {
         "history": [*previous.history, start],
@@ -112,4 +121,5 @@ def _changes(old_record: RunRecord, new_record: RunRecord) -> dict[str, tuple[ob
         leaves({"spec": record.spec, "versions": record.versions, "fingerprints": record.fingerprints})
         for record in (old_record, new_record)
     )
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    settings = (key for key in old | new if not key.startswith("spec.resume."))  # Those are requests.
+    return {key: (old.get(key), new.get(key)) for key in settings if old.get(key) != new.get(key)}
