@@ -24,6 +24,7 @@ for _module in pkgutil.iter_modules(verbs.__path__):
     _function = getattr(importlib.import_module(f"{verbs.__name__}.{_module.name}"), _module.name)
     _verb = _module.name.partition("_")[0]
     app.command(_verb)(_function)
+_VERB_NAMES = {command.name for command in app.registered_commands}
 
 
 @app.callback(invoke_without_command=True)
@@ -72,7 +73,9 @@ def run(arguments: list[str]) -> int:
             terminal.note(f"error: {one_line(problem)}")
         return 1
     except typer.TyperException as error:
-        terminal.note(f"error: {one_line(error.format_message()).rstrip('.')}; see kubectl nrl --help")
+        verbs_given = [word for word in normalized(arguments)[:1] if word in _VERB_NAMES]
+        help_command = " ".join(["kubectl nrl", *verbs_given, "--help"])
+        terminal.note(f"error: {one_line(error.format_message()).rstrip('.')}; see {help_command}")
         return 2
     except (KeyboardInterrupt, typer.Abort):
         return 130

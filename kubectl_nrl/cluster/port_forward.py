@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,17 +36,35 @@ def forward_port(kubectl: Kubectl, pod: str, remote_port: int, local_port: int) 
     """Forwards the port for the length of the context. If `local_port` is 0, kubectl takes a free one."""
     ports = f"{local_port or ''}:{remote_port}"
     command = kubectl.command("port-forward", f"--address={LOOPBACK}", f"pod/{pod}", ports)
-    # Without this handler, SIGTERM would skip the clean-up below, and kubectl would outlive us.
-    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    ) as process:
+    with (
+        _exiting_on_sigterm(),
+        subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
         try:
             assert process.stdout
             yield PortForward(_read_local_port(process.stdout, local_port), process.stdout)
         finally:
             process.terminate()
-            signal.signal(signal.SIGTERM, previous_handler)
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Lets SIGTERM run the clean-up, or kubectl would outlive us. Only the main thread may set a handler."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _read_local_port(lines: Iterator[str], requested_port: int) -> int:

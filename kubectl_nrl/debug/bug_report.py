@@ -12,6 +12,7 @@ import yaml
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from kubectl_nrl.debug.redaction import Redactor
 from kubectl_nrl.storage.client import FileRange, StorageClient, run_directory
+from kubectl_nrl.storage.results import is_directory, is_on_this_machine
 from nrl_api import __version__
 from nrl_api.errors import UserError
 from nrl_api.schema import yaml_text
@@ -26,8 +27,9 @@ _MAX_POD_LOG_LINES = 1000
 class BugReport:
     """Writes the report of one run. A part that cannot be had is noted in `gaps`, and the rest is still written."""
 
-    def __init__(self, kubectl: Kubectl, run: Object, archive: zipfile.ZipFile) -> None:
+    def __init__(self, kubectl: Kubectl, storage: StorageClient, run: Object, archive: zipfile.ZipFile) -> None:
         self._kubectl = kubectl
+        self._storage = storage
         self._run = run
         self._archive = archive
         self._redactor = Redactor(run["spec"])
@@ -37,6 +39,18 @@ class BugReport:
     def write(self) -> None:
         self._add_yaml("rlrun.yaml", self._run)
         self._add_versions()
+        if not is_directory(self._run):
+            self._add_cluster_objects()
+        storage = self._storage
+        with self._optional("the run directory"):
+            self._add_attempt_logs(storage)
+            with self._optional("metrics.jsonl"):
+                self._add_tail("metrics.jsonl", self._read_tail(storage, "metrics.jsonl"))
+            with self._optional("run.yaml"):
+                self._add_run_record(storage)
+        self._add_text("gaps.txt", "".join(f"{gap}\n" for gap in self.gaps))
+
+    def _add_cluster_objects(self) -> None:
         with self._optional("pods.yaml"):
             pods = self._add_objects("pods", "pods.yaml")
             self._add_pod_logs(pods)
@@ -44,13 +58,6 @@ class BugReport:
             self._add_objects("rayclusters.ray.io", "raycluster.yaml")
         with self._optional("events.yaml"):
             self._add_events()
-        with self._optional("the run directory"), StorageClient(self._kubectl) as storage:
-            self._add_attempt_logs(storage)
-            with self._optional("metrics.jsonl"):
-                self._add_tail("metrics.jsonl", self._read_tail(storage, "metrics.jsonl"))
-            with self._optional("run.yaml"):
-                self._add_run_record(storage)
-        self._add_text("gaps.txt", "".join(f"{gap}\n" for gap in self.gaps))
 
     def _add_versions(self) -> None:
         versions: Object = {
@@ -60,8 +67,9 @@ class BugReport:
             "operator": self._run.get("status", {}).get("reader", {}).get("image"),
             "kubernetes": {},
         }
-        with self._optional("the versions of Kubernetes"):
-            versions["kubernetes"] = self._kubectl.json("version")
+        if not is_on_this_machine(self._run):
+            with self._optional("the versions of Kubernetes"):
+                versions["kubernetes"] = self._kubectl.json("version")
         self._add_yaml("versions.yaml", versions)
 
     def _add_objects(self, resource: str, file: str) -> list[Object]:

@@ -1,4 +1,4 @@
-"""Stops a run on the cluster, resumes it, or has it save a checkpoint. The verbs and the web UI share these.
+"""Stops runs on the cluster, or has one save a checkpoint. The verbs, the client and the web UI share these.
 
 `kubectl_flags` are the fields of `Kubectl`: the namespace, the context and the kubeconfig.
 """
@@ -13,45 +13,55 @@ from nrl_api.names import ENDED_PHASES, INACTIVE_PHASES, RESOURCE, SAVE_ANNOTATI
 
 
 def stop(name: str, *, wait: bool, **kubectl_flags: str | None) -> None:
-    """Suspends the run. If it has ended already and has kept its pods, frees those."""
+    """Stops one run. With `wait`, follows it until its pods are gone."""
+    kubectl = Kubectl(**kubectl_flags)
+    stop_all(kubectl, [kubectl.get_run(name)], wait=wait)
+
+
+def stop_all(kubectl: Kubectl, runs: list[Object], *, wait: bool) -> None:
+    """Asks all runs to stop, before it waits for any. Those without pods go first, or a sweep would start them."""
     # These are slow to import, and `checkpoint` does without them.
     from kubectl_nrl.launch.follow import follow
     from nrl_api.status import Phase
 
-    kubectl = Kubectl(**kubectl_flags)
-    run = kubectl.get_run(name)
-    status = run.get("status", {})
-    if "keptCluster" in status and run["spec"].get("keepClusterSeconds"):
-        kubectl("patch", RESOURCE, name, "--type=merge", '--patch={"spec": {"keepClusterSeconds": null}}')
-        terminal.say(f"{reference(run)} has ended already, and now frees the pods that it kept")
-        return
-    if status.get("phase") in ENDED_PHASES:
-        raise UserError(f"{name} has ended already ({status['phase']}), so there is nothing to stop")
-    run = kubectl.set_suspend(run, True)
-    terminal.say(f"{reference(run)} asked to stop")
-    if wait:
+    stopping = []
+    for run in without_pods_first(runs):
+        if suspended := request_stop(kubectl, run):
+            stopping.append(suspended)
+            terminal.say(f"{reference(run)} asked to stop")
+        else:
+            terminal.say(f"{reference(run)} has ended already, and now frees the pods that it kept")
+    for run in stopping if wait else ():
         follow(kubectl, run, Phase.SUSPENDED)
 
 
-def resume(name: str, *, wait: bool = False, **kubectl_flags: str | None) -> None:
-    """Resumes a suspended run. With `wait`, follows it to its end."""
-    from kubectl_nrl.launch.follow import follow
-    from nrl_api.status import Phase
+def request_stop(kubectl: Kubectl, run: Object) -> Object | None:
+    """Suspends the run, and returns it. If it has ended already and has kept its pods, frees those instead."""
+    name = run["metadata"]["name"]
+    if not can_stop(run):
+        raise UserError(f"{name} has ended already ({run['status']['phase']}), so there is nothing to stop")
+    if _keeps_pods(run):
+        kubectl("patch", RESOURCE, name, "--type=merge", '--patch={"spec": {"keepClusterSeconds": null}}')
+        return None
+    return kubectl.set_suspend(run, True)
 
-    kubectl = Kubectl(**kubectl_flags)
-    run = kubectl.get_run(name)
-    phase = run.get("status", {}).get("phase")
-    if phase in ENDED_PHASES:
-        raise UserError(f"{name} has ended ({phase}), and only a stopped run can resume; {_relaunch_hint(run)}")
-    if run["spec"].get("suspend") or phase == Phase.SUSPENDED:
-        if not run["spec"].get("suspend"):
-            kubectl.set_suspend(run, True)  # Its last resume failed, and the operator tries again only on a change.
-        run = kubectl.set_suspend(run, False)
-        terminal.say(f"{reference(run)} resumed")
-    else:
-        terminal.say(f"{reference(run)} is not stopped")
-    if wait:
-        follow(kubectl, run, Phase.SUCCEEDED)
+
+def can_stop(run: Object) -> bool:
+    return run.get("status", {}).get("phase") not in ENDED_PHASES or _keeps_pods(run)
+
+
+def without_pods_first(runs: list[Object]) -> list[Object]:
+    return sorted(runs, key=lambda run: run.get("status", {}).get("phase") != "Queued")
+
+
+def select_runs(kubectl: Kubectl, name: str | None, selector: str | None) -> list[Object]:
+    """Returns the named run, or those that the selector matches, of which there must be one."""
+    if name:
+        return [kubectl.get_run(name)]
+    runs: list[Object] = kubectl.json("get", RESOURCE, f"--selector={selector}")["items"]
+    if not runs:
+        raise UserError(f"no run in this namespace matches {selector}; see kubectl get rlruns --show-labels")
+    return runs
 
 
 def checkpoint(name: str, *, wait: bool, **kubectl_flags: str | None) -> None:
@@ -89,7 +99,6 @@ def _wait_until_saved(kubectl: Kubectl, name: str, request_id: str) -> None:
             raise UserError(f"{name} is {status['phase']} now; see its checkpoints with kubectl nrl status {name}")
 
 
-def _relaunch_hint(run: Object) -> str:
-    if run["status"].get("checkpoints") and "entrypoint" not in run["spec"]:
-        return f"launch a new one with --from {run['metadata']['name']}"
-    return "launch a new one"
+def _keeps_pods(run: Object) -> bool:
+    status = run.get("status", {})
+    return status.get("phase") in ENDED_PHASES and "keptCluster" in status and "keepClusterSeconds" in run["spec"]

@@ -11,6 +11,10 @@ from nrl_api.status import Phase, Status
 _OPERATOR_WARNING_SECONDS = 20
 
 
+class RunEndedError(UserError):
+    """The run that was waited for has failed, or was stopped before it had finished."""
+
+
 def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
     """Shows the run's progress until it has reached `goal`, or succeeded. Any other end is an error."""
     name = run["metadata"]["name"]
@@ -33,16 +37,22 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
                 shown_warnings = set(warnings)
                 if status.phase is Phase.SUCCEEDED:
                     view.show_summary(status.progress, status.evaluations)
-                if status.phase is Phase.FAILED:
-                    raise UserError(*_failure_lines(name, status))
-                if status.phase is Phase.SUSPENDED and goal is not Phase.SUSPENDED:
-                    raise UserError(f"{name} is stopped, and has not finished: {status.message}")
+                is_done = has_reached(name, status, goal)
                 view.show_message(status.message)
-                if status.phase in (goal, Phase.SUCCEEDED):
+                if is_done:
                     return
     except KeyboardInterrupt:
         terminal.note(f"No longer following. {name} goes on; see kubectl nrl status {name}")
         raise
+
+
+def has_reached(name: str, status: Status, goal: Phase) -> bool:
+    """Whether the run is at `goal`, has succeeded, or was stopped by its sweep. Any other end is an error."""
+    if status.phase is Phase.FAILED:
+        raise RunEndedError(*_failure_lines(name, status))
+    if status.phase is Phase.SUSPENDED and goal is not Phase.SUSPENDED and not (status.sweep and status.sweep.stopped):
+        raise RunEndedError(f"{name} is stopped, and has not finished: {status.message}")
+    return status.phase in (goal, Phase.SUCCEEDED, Phase.SUSPENDED)
 
 
 def _failure_lines(name: str, status: Status) -> list[str]:

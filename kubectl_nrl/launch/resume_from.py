@@ -6,12 +6,14 @@ from pathlib import Path
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, storage_of
 from kubectl_nrl.manifest import differences
-from kubectl_nrl.storage.checkpoints import best_rule
+from kubectl_nrl.storage.results import find_run, is_on_this_machine
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec.recovery import Checkpoints, Storage
+from nrl_api.names import RESOURCE
+from nrl_api.spec.recovery import Best, Checkpoints, Storage
 from nrl_api.status import MAX_CHECKPOINTS, Phase, Status
 from nrl_api.storage import checkpoints
 from nrl_api.storage.run_directory import RunDirectory
+from nrl_operator.transfer.queries import RUN_DIRECTORY_NAME
 
 
 def on_this_machine(source: str) -> str:
@@ -21,20 +23,36 @@ def on_this_machine(source: str) -> str:
     if step == "best":
         directory = RunDirectory(path)
         record = directory.record()
-        best = checkpoints.best(directory.checkpoints.complete(), best_rule(record.spec)) if record else None
+        best = checkpoints.best(directory.checkpoints.complete(), Best.of_spec(record.spec)) if record else None
         if not best:
             raise UserError(f"--from: {folder} has no best checkpoint")
         return str(best.folder)
     return f"{path}/checkpoints/step-{step}" if step else str(path)
 
 
-def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced: Collection[str] = ()) -> str:
-    """Returns the path for a source on the cluster. The runs that are to be `replaced` will be stopped first.
+def find_source(kubectl: Kubectl, source: str, storage: Storage | None) -> Object:
+    """Returns the RLRun that `--from` names, or what stands for a run directory in the new run's storage."""
+    name = run_name(source)
+    is_directory_name = storage and "/" not in name and RUN_DIRECTORY_NAME.fullmatch(name)
+    if storage and is_directory_name and not kubectl.json("get", "--ignore-not-found", RESOURCE, name):
+        name = f"{storage.root}/runs/{name}"
+    if "/" not in name:
+        return kubectl.get_run(name)
+    claim = storage.claim_name if storage and "://" not in name else None
+    secret = storage.secret_name if storage and "://" in name else None
+    run = find_run(kubectl, name, claim=claim, secret=secret)
+    if is_on_this_machine(run):
+        raise UserError(f"--from: {name} is on this machine, and launch uploads no weights; use --local")
+    return run
 
-    Without a step it is the run directory, so that a checkpoint which is saved meanwhile counts.
+
+def on_cluster(run: Object, source: str, storage: Storage | None, replaced: Collection[str] = ()) -> str:
+    """Returns the path for a source on the cluster, whose `run` is given.
+
+    The runs that are to be `replaced` will be stopped first. Without a step the path is the run directory, so that a
+    checkpoint which is saved meanwhile counts.
     """
     name, step = _parse_source(source)
-    run = kubectl.get_run(name)
     status = Status.model_validate(run.get("status", {}))
     if "entrypoint" in run["spec"]:
         raise UserError(f"--from: {name} runs an entrypoint, and only our trainer's checkpoints can be resumed")
@@ -76,13 +94,8 @@ def run_name(source: str) -> str:
 
 def describe_changes(source_run: Object, run: Object) -> str:
     """Returns a line for each field that differs. The snapshot of the code and data counts as one."""
-    lines = []
-    for path, values in differences.between([source_run["spec"], run["spec"]]).items():
-        before, after = ("unset" if value is None else one_line(value, 80) for value in values)
-        if path == "code.snapshot":
-            lines.append("  the project's code or local data")
-        elif not path.startswith("resumeFrom"):
-            lines.append(f"  {path}: {before} -> {after}")
+    changes = differences.describe(source_run["spec"], run["spec"], ignored=("resumeFrom", "resume"))
+    lines = [f"  {change}" for change in changes]
     name = source_run["metadata"]["name"]
     if not lines:
         return f"The spec is the same as that of {name}"

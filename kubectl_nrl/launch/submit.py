@@ -17,10 +17,13 @@ from kubectl_nrl.launch import replace
 from kubectl_nrl.launch.local_paths import LocalPaths, cluster_errors
 from kubectl_nrl.launch.snapshot import SnapshotArchive, create_archive
 from kubectl_nrl.manifest.loading import Manifest
+from kubectl_nrl.storage import pruning
 from kubectl_nrl.storage.client import StorageClient
 from nrl_api.errors import UserError
-from nrl_api.names import RESOURCE
+from nrl_api.names import REPLACED_ANNOTATION, RESOURCE
 from nrl_api.spec.code import archive_path
+
+_MAX_REPLACED = 50
 
 
 class _RunExistsError(UserError):
@@ -82,6 +85,9 @@ class _Submitter:
             return
         if seconds := old_run["spec"].get("keepClusterSeconds"):
             document["spec"].setdefault("keepClusterSeconds", seconds)
+        replaced = [*pruning.replaced_folders(old_run), pruning.folder_name(old_run)][-_MAX_REPLACED:]
+        annotations = document["metadata"].get("annotations") or {}
+        document["metadata"]["annotations"] = annotations | {REPLACED_ANNOTATION: ",".join(replaced)}
         same_storage = spec.storage and storage_of(old_run) == spec.storage.document()
         if snapshot and same_storage and "reader" in old_run.get("status", {}):
             self._upload(old_run, manifest, snapshot)

@@ -24,6 +24,8 @@ class LocalAttempt(Record):
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     pid: int = Field(default_factory=os.getpid, gt=0, lt=2**31, description="The process id of the launch.")
     channel: str
+    manifest_folder: str | None = Field(default=None, description="The folder that the run's paths start from.")
+    manifest_file: str | None = None
     ended_at: datetime | None = None
     summary: AttemptSummary = Field(default_factory=AttemptSummary, description="The summary as it was at the end.")
 

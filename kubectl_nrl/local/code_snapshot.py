@@ -29,8 +29,11 @@ _MAX_SETTINGS_BYTES = 2**20
 _FIELDS_THAT_NAME_CODE = ("rewards", "code", "entrypoint")
 
 
-def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool) -> None:
-    """Takes the snapshot. A run that resumes keeps its own, unless `new_code` or its manifest now names other code."""
+def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool, keep_code: bool = False) -> None:
+    """Takes the snapshot. A run that resumes keeps its own, unless `new_code` or its manifest now names other code.
+
+    With `keep_code`, it keeps its own whatever the manifest names.
+    """
     spec = manifest.run.spec
     record = directory.record()
     local_paths = LocalPaths.of(manifest)
@@ -40,8 +43,9 @@ def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool) -> No
         raise UserError(f"{directory.code} holds files that no run wrote; choose an empty or a new folder")
     keeps_code = record and _names_the_same_code(spec, record.spec) and not new_code and _has_checkpoint(directory)
     files = code_files(manifest, local_paths, excluded=excluded, is_copied=_is_copied)
-    if keeps_code:
-        _warn_of_edits(files, directory.code)
+    if keeps_code or keep_code:
+        if edited := _first_edited(files, directory.code):
+            terminal.note(f"note: {edited} has changed, but a resumed run keeps its code; --new-code takes the edits")
         return
     old_names = set(json.loads(listing.read_bytes())) if listing.exists() else set()
     _refuse_to_overwrite(directory.code, files.keys() - old_names, old_names)
@@ -51,6 +55,13 @@ def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool) -> No
         fs.replace(listing, json.dumps(list(files)).encode())
     for name, path in files.items():
         _copy_or_link(path, directory.code / name)
+
+
+def first_edited_file(manifest: Manifest, directory: RunDirectory) -> Path | None:
+    """Returns a file of the manifest's code that differs from the run's copy, if there is one."""
+    local_paths = LocalPaths.of(manifest)
+    excluded = _paths_used_in_place(manifest, local_paths, directory)
+    return _first_edited(code_files(manifest, local_paths, excluded=excluded, is_copied=_is_copied), directory.code)
 
 
 def _paths_used_in_place(manifest: Manifest, local_paths: LocalPaths, directory: RunDirectory) -> list[Path]:
@@ -113,9 +124,9 @@ def _is_copied(file: Path) -> bool:
     return file.suffix in _CODE_SUFFIXES
 
 
-def _warn_of_edits(files: dict[str, Path], code_folder: Path) -> None:
+def _first_edited(files: dict[str, Path], code_folder: Path) -> Path | None:
     for name, path in files.items():
         copy = code_folder / name
         if path.suffix in _CODE_SUFFIXES and copy.is_file() and not filecmp.cmp(path, copy, shallow=False):
-            terminal.note(f"note: {path} has changed, but a resumed run keeps its code; --new-code takes the edits")
-            return
+            return path
+    return None

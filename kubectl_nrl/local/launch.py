@@ -5,15 +5,17 @@ import os
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from kubectl_nrl.launch.preparation import patch_spec
 from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.local.attempts import LocalAttempt
 from kubectl_nrl.local.job import LocalJob
-from kubectl_nrl.manifest.loading import Manifest
+from kubectl_nrl.manifest.loading import NAME_THE_MODEL, Manifest
 from kubectl_nrl.output import terminal
+from kubectl_nrl.storage.results import is_local_directory
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
 from nrl_api.protocol import known_faults
@@ -22,6 +24,7 @@ from nrl_api.protocol.job_config import JobConfig, Purpose
 from nrl_api.schema.cel import given
 from nrl_api.schema.markers import Needs, paths_marked
 from nrl_api.spec.root import Spec
+from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 
 
@@ -30,7 +33,12 @@ class _StoppedError(UserError):
 
 
 def launch(
-    manifests: Sequence[Manifest], output: Path, purpose: Purpose = "training", *, new_code: bool = False
+    manifests: Sequence[Manifest],
+    output: Path,
+    purpose: Purpose = "training",
+    *,
+    new_code: bool = False,
+    keep_code: bool = False,
 ) -> None:
     """Runs one manifest in `output`, or each run of a sweep in a folder under it.
 
@@ -43,6 +51,7 @@ def launch(
     if purpose == "training" and (unused := _cluster_only_fields(specs[0])):
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
+    manifests = [_with_source_directory(manifest, output) for manifest in manifests]
     names = [manifest.run.metadata.name for manifest in manifests]
     directories = [RunDirectory(output.absolute() / (name if is_sweep else "")) for name in names]
     failures = []
@@ -51,7 +60,7 @@ def launch(
             locks.enter_context(_lock_folder(directory.path))
             directory.require_owner(name, None)
             directory.forget_stale_copies()
-            code_snapshot.update(manifest, directory, new_code=new_code)
+            code_snapshot.update(manifest, directory, new_code=new_code, keep_code=keep_code)
         for name, manifest, directory in zip(names, manifests, directories, strict=True):
             if is_sweep:
                 terminal.say(f"==> {name}")
@@ -64,6 +73,29 @@ def launch(
                 failures.append(f"{name}: {error}")
     if failures:
         raise UserError(*failures)
+
+
+def _with_source_directory(manifest: Manifest, output: Path) -> Manifest:
+    """Makes `model.fromRun.name` an absolute path. A run's name stands for its directory beside `output`."""
+    model = manifest.run.spec.model
+    if not (model and model.from_run) or "://" in model.from_run.name:
+        return manifest
+    name = model.from_run.name
+    folders = [manifest.folder / name]
+    if model.from_run.names_a_run and not is_local_directory(str(folders[0])):
+        parent = output.absolute().parent
+        folders = [parent / sibling for sibling in sorted(fs.names(parent)) if _name_of_run(parent / sibling) == name]
+        if len(folders) != 1:
+            found = f"{len(folders)} runs" if folders else "no run"
+            raise UserError(f"spec.model.fromRun.name: {parent} holds {found} named {name}; give its directory's path")
+    return patch_spec(manifest, {"model": {"fromRun": {"name": str(folders[0].resolve())}}})
+
+
+def _name_of_run(folder: Path) -> str | None:
+    with suppress(UserError, OSError):
+        record = RunDirectory(folder).record()
+        return record.name if record else None
+    return None
 
 
 def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
@@ -81,7 +113,12 @@ def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) 
             purpose=purpose,
         )
         job = LocalJob(job_config, directory.log(job_config.attempt))
-        attempt = LocalAttempt(number=job_config.attempt, channel=scratch)
+        attempt = LocalAttempt(
+            number=job_config.attempt,
+            channel=scratch,
+            manifest_folder=str(manifest.folder),
+            manifest_file=str(manifest.file) if manifest.file else None,
+        )
         attempt.save(directory)
         how_it_exited = _describe_exit(job.run(manifest.folder))
         summary = job.summary()
@@ -125,6 +162,8 @@ def _local_errors(spec: Spec, purpose: Purpose) -> list[str]:
     for service in spec.services or ():
         if service.variable not in variable_names:
             errors.append(f"spec.services: no pod starts here; run {service.name} yourself, and set {service.variable}")
+    if spec.model and spec.model.from_run and purpose == "rehearsal":
+        errors.append(f"spec.model.fromRun: rehearse needs the model's own config; {NAME_THE_MODEL}")
     if spec.entrypoint and purpose == "rehearsal":
         errors.append("spec.entrypoint: only a run of our trainer can be rehearsed; try it with launch --local")
     return errors

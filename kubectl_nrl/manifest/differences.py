@@ -7,6 +7,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from kubectl_nrl.manifest.document import FieldPath
+from nrl_api.errors import one_line
 from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.schema import openapi
 from nrl_api.schema.base import Json
@@ -27,6 +28,18 @@ def between(specs: Sequence[Json]) -> dict[str, list[str | None]]:
         if len(set(values)) > 1 or len(real_values) > 1:
             differences[field] = values
     return differences
+
+
+def describe(old_spec: Json, new_spec: Json, ignored: tuple[str, ...] = ()) -> list[str]:
+    """Returns a line for each field that differs, but for the `ignored` sections. A snapshot counts as one field."""
+    lines = []
+    for path, values in between([old_spec, new_spec]).items():
+        before, after = ("unset" if value is None else one_line(value, 80) for value in values)
+        if path == "code.snapshot":
+            lines.append("the project's code or local data")
+        elif path.partition(".")[0] not in ignored:
+            lines.append(f"{path}: {before} -> {after}")
+    return lines
 
 
 def _values_by_field(specs: Sequence[Json]) -> dict[str, list[str | None]]:

@@ -14,9 +14,13 @@ from kubectl_nrl.manifest.document import FieldPath, ManifestNode, ValueOrigin
 from kubectl_nrl.manifest.overrides import Override
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
+from nrl_api.names import SWEEP_LABEL
 from nrl_api.rlrun import RLRun, model_for
+from nrl_api.schema.base import Json
 from nrl_api.schema.validation import validate
 from nrl_api.spec import unused_fields
+
+NAME_THE_MODEL = "name the hub's model or a folder here, as with --set model.fromRun=null --set model.name=NAME"
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,28 @@ class Manifest:
 
     run: RLRun
     folder: Path
+    file: Path | None = None  # None if it was not read from one.
 
 
 def load(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> Manifest:
     """Loads one run, and refuses a sweep. `settings` are the values of `--set`, and the file `-` is standard input."""
+    return load_runs(file, single_settings(settings), name)[0]
+
+
+def single_settings(settings: Sequence[str] | None) -> list[Override]:
+    """Parses the values of `--set` for a command that takes no sweep."""
     overrides = sweep.parse_settings(settings or ())
     if axes := sweep.axes(overrides):
         raise UserError(
             f"--set {axes[0].label}: several values make a sweep, but this command takes one run; "
             "give one value, or write \\, to keep a comma"
         )
-    return _load(file, overrides, name)[0]
+    return overrides
 
 
 def load_all(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> list[Manifest]:
     """Loads one run, or all runs of a sweep. It is an error if any of them is invalid."""
-    return _load(file, sweep.parse_settings(settings or ()), name)
+    return load_runs(file, sweep.parse_settings(settings or ()), name)
 
 
 def warn_of_fields_without_effect(manifests: list[Manifest]) -> None:
@@ -49,11 +59,15 @@ def warn_of_fields_without_effect(manifests: list[Manifest]) -> None:
         terminal.note(f"warning: {warning}")
 
 
-def _load(file: str, overrides: list[Override], name: str | None) -> list[Manifest]:
-    path = None if file == "-" else Path(file)
+def load_runs(source: str | Json, overrides: list[Override], name: str | None) -> list[Manifest]:
+    """Loads the runs of a file, or of a manifest that is given as a mapping, whose paths start from here."""
+    path = Path(source) if isinstance(source, str) and source != "-" else None
     folder = reading.folder_of(path)
     points = sweep.points(overrides)
-    root, bases = extends.read(path)
+    if isinstance(source, str):
+        root, bases = extends.read(path)
+    else:
+        root, bases = ManifestNode.of(source, lambda _: ValueOrigin("the manifest", folder)), []
     runs: list[RLRun] = []
     points_by_problem: dict[str, list[sweep.Point]] = {}
     for point in points:
@@ -68,7 +82,7 @@ def _load(file: str, overrides: list[Override], name: str | None) -> list[Manife
         raise UserError(*problems)
     if len(runs) > 1:
         runs = _name_and_label_sweep(runs, points)
-    return [Manifest(run, folder) for run in runs]
+    return [Manifest(run, folder, path and path.absolute()) for run in runs]
 
 
 def _apply_flags(root: ManifestNode, point: sweep.Point, name: str | None) -> ManifestNode:
@@ -114,7 +128,7 @@ def _name_and_label_sweep(runs: list[RLRun], points: list[sweep.Point]) -> list[
     sweep_name = runs[0].metadata.name
     named_runs = []
     for run, name in zip(runs, sweep.run_names(sweep_name, points), strict=True):
-        labels = (run.metadata.labels or {}) | {sweep.LABEL: sweep_name}
+        labels = (run.metadata.labels or {}) | {SWEEP_LABEL: sweep_name}
         metadata = run.metadata.model_copy(update={"name": name, "labels": labels})
         named_runs.append(run.model_copy(update={"metadata": metadata}))
     return named_runs

@@ -9,6 +9,7 @@ from nrl_api.schema import yaml_text
 from nrl_api.schema.openapi import dotted
 
 _KEY = r"(?:\\\.|[^.\[\]])+"
+_PATH = rf"{_KEY}(\.{_KEY}|\[\d{{1,6}}\]){{0,{yaml_text.MAX_DEPTH}}}"
 # The fields, in the spec and in its pod templates, whose text may well hold a comma. There it makes no sweep.
 _PROSE_FIELDS = re.compile(
     r"spec\.(data\.systemPrompt|(entrypoint|code\.packages)\[\d+\])"
@@ -41,7 +42,7 @@ def parse_override(setting: str, max_values: int) -> Override:
     """Parses `A=B`, or `A:=B`, which splits prose at its commas too."""
     target, equals, text = setting.partition("=")
     path = target.removesuffix(":")
-    if not equals or not re.fullmatch(rf"{_KEY}(\.{_KEY}|\[\d{{1,6}}\]){{0,{yaml_text.MAX_DEPTH}}}", path):
+    if not equals or not re.fullmatch(_PATH, path):
         raise UserError(one_line(f"--set {setting}: write it as training.steps=20 or rewards[0].weight=2"))
     field = _parse_field(path)
     flag = f"--set {path}"
@@ -66,6 +67,13 @@ def parse_override(setting: str, max_values: int) -> Override:
             )
     is_text = is_prose or field_type == "string"
     return Override(field, tuple(_parse_value(item, is_text, flag) for item in texts))
+
+
+def override_of(path: str, *values: object) -> Override:
+    """Returns the override of a field by values that need no parsing."""
+    if not re.fullmatch(_PATH, path) or not values:
+        raise UserError(one_line(f"{path}: give a field such as training.steps or rewards[0].weight, and a value"))
+    return Override(_parse_field(path), values)
 
 
 def _parse_field(path: str) -> FieldPath:

@@ -29,6 +29,8 @@ _TRANSIENT_ANNOTATIONS = (
     "kubectl.kubernetes.io/last-applied-configuration",
     names.HAND_OVER_ANNOTATION,
     names.SAVE_ANNOTATION,
+    names.PRUNED_ANNOTATION,
+    names.REPLACED_ANNOTATION,
 )
 _BARE_KEY = re.compile(r"[^#]*:\s*(#.*)?")
 

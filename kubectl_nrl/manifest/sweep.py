@@ -12,12 +12,10 @@ from dataclasses import replace
 from kubectl_nrl.manifest.document import FieldPath
 from kubectl_nrl.manifest.overrides import Override, parse_override
 from nrl_api.errors import UserError, one_line
-from nrl_api.names import GROUP
 from nrl_api.schema.openapi import dotted
 from nrl_api.schema.string_types import RUN_NAME_LENGTH
 
 MAX_RUNS = 64
-LABEL = f"{GROUP}/sweep"
 _DIGEST_LENGTH = 6
 _MIN_PREFIX_LENGTH = 16  # How much of the sweep's name a shortened run name keeps, at least.
 _MAX_SLUG_LENGTH = 24
@@ -28,7 +26,12 @@ Point = list[tuple[Override, object]]  # One run of a sweep: each flag, with the
 
 def parse_settings(settings: Sequence[str]) -> list[Override]:
     """Parses the values of all `--set` flags, and checks the sweep that they make."""
-    overrides = [parse_override(setting, MAX_RUNS) for setting in settings]
+    return checked([parse_override(setting, MAX_RUNS) for setting in settings])
+
+
+def checked(overrides: Sequence[Override]) -> list[Override]:
+    """Returns the overrides as they take effect, once it has checked the sweep that they make."""
+    overrides = list(overrides)
     for index, override in enumerate(overrides):
         is_overridden = any(override.field[: len(later.field)] == later.field for later in overrides[index + 1 :])
         if is_overridden:  # It is no axis then, but stays, since it may have made an item of a list.

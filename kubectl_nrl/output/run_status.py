@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from kubectl_nrl.output import results, terminal
+from nrl_api.names import DIRECTORY_KIND
 from nrl_api.schema.base import Json
 from nrl_api.status import MAX_EVALUATIONS, Progress, Status
 
@@ -25,18 +26,24 @@ def describe(run: Json) -> str:
 def _identity_rows(run: Json, status: Status) -> Iterator[tuple[str, object]]:
     metadata = run["metadata"]
     spec = run["spec"]
-    yield "Run:", f"{metadata['namespace']}/{metadata['name']}"
+    is_directory = run.get("kind") == DIRECTORY_KIND
+    yield "Run:", metadata["name"] if is_directory else f"{metadata['namespace']}/{metadata['name']}"
     if "project" in spec:
         yield "Project:", spec["project"]
     if "model" in spec:
-        yield "Model:", spec["model"]["name"]
-    else:
+        yield "Model:", _model_text(spec["model"])
+    elif "entrypoint" in spec:
         yield "Command:", shlex.join(spec["entrypoint"])
     if spec.get("mode", "train") != "train":
         yield "Mode:", spec["mode"]
     yield "Phase:", status.phase
-    yield "Message:", status.message or "The operator has not seen this run yet; is it running?"
-    yield "Age:", terminal.age(metadata["creationTimestamp"])
+    if is_directory:
+        yield "Message:", "This is read from the run directory alone"
+    else:
+        yield "Message:", status.message or "The operator has not seen this run yet; is it running?"
+        yield "Age:", terminal.age(metadata["creationTimestamp"])
+    if best := status.best_evaluation:
+        yield "Best:", f"{best.metric} {best.value:g}, at step {best.step}"
     yield "Directory:", status.run_directory
     if status.profile:
         yield "Profile:", status.profile.name
@@ -44,6 +51,12 @@ def _identity_rows(run: Json, status: Status) -> Iterator[tuple[str, object]]:
         yield "Queue:", status.queue
     if status.commit:
         yield "Commit:", status.commit
+
+
+def _model_text(model: Json) -> str:
+    if from_run := model.get("fromRun"):
+        return f"the checkpoint {from_run.get('checkpoint', 'latest')} of {from_run['name']}"
+    return str(model["name"])
 
 
 def _progress_rows(progress: Progress | None) -> Iterator[tuple[str, object]]:

@@ -33,6 +33,15 @@ def note(text: str) -> None:
     print(sanitize(text), file=sys.stderr, flush=True)
 
 
+def confirm(question: str) -> bool:
+    """Asks the user for a yes. The end of the input is a no."""
+    print(f"{sanitize(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        note("")
+    return answer.strip().lower() in ("y", "yes")
+
+
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
     """Returns the rows in aligned columns. Each cell takes one line, and None is shown as a dash."""
     cells = [[_cell_text(value) for value in row] for row in rows]

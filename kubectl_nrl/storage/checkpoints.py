@@ -18,7 +18,8 @@ class CheckpointEntry:
     path: str
     best: bool
     size: int | None = None
-    reward: float | None = None
+    reward: float | None = None  # Of the step's training batch.
+    score: float | None = None  # The value of the metric that makes a checkpoint the best.
     state: str = "reported"  # Or whole, or damaged. Of a program's own checkpoint we know only what it has reported.
     damage: str | None = None
 
@@ -33,6 +34,7 @@ def list_entries(storage: StorageClient, run: Object) -> list[CheckpointEntry]:
 
 def hold(storage: StorageClient, run: Object, selector: str) -> CheckpointEntry:
     """Selects a checkpoint, and has a live run's pruning spare it for `checkpoints.HOLD_SECONDS`."""
+    require_weights(run)
     status = Status.model_validate(run.get("status", {}))
     listing = None
     if query := listing_query(run["spec"], status):
@@ -42,19 +44,22 @@ def hold(storage: StorageClient, run: Object, selector: str) -> CheckpointEntry:
     return _select(to_entries(status, listing), selector, run["metadata"]["name"])
 
 
+def require_weights(run: Object) -> None:
+    """Raises an error that says where to look instead, if a run of this mode saves no weights."""
+    spec = run["spec"]
+    if spec.get("mode") not in ("evaluate", "generate"):
+        return
+    source = spec.get("evaluation", {}).get("run") or spec.get("model", {}).get("fromRun", {}).get("name")
+    source = source or spec.get("resumeFrom", {}).get("path", "").partition("/checkpoints/")[0]
+    hint = f"; the checkpoints that it read are those of {source}, so name that" if source else ""
+    raise UserError(f"{run['metadata']['name']} is in the mode {spec['mode']}, which saves no weights{hint}")
+
+
 def listing_query(spec: Object, status: Status) -> ListCheckpoints | None:
     """Returns the query that lists the stored checkpoints, or None if the status has all that is known of them."""
     if "entrypoint" in spec or not status.run_directory:
         return None
-    return ListCheckpoints(best=best_rule(spec))
-
-
-def best_rule(spec: Object) -> Best:
-    """Returns what makes a checkpoint the best, for a spec as the cluster or a run directory holds it."""
-    rule = spec.get("checkpoints", {}).get("best")
-    if rule is not None:
-        return Best.model_validate(rule)
-    return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
+    return ListCheckpoints(best=Best.of_spec(spec))
 
 
 def to_entries(status: Status, listing: CheckpointListing | None) -> list[CheckpointEntry]:

@@ -24,6 +24,7 @@ from nrl_operator.transfer.__main__ import REFUSED
 from nrl_operator.transfer.queries import FindSize, Query, ResponseT, serialize_query
 
 _T = TypeVar("_T")
+RETRY_SECONDS = 20
 _SMALL_UPLOAD_BYTES = 2**20  # Sending this much in vain is quicker than asking first whether it is there.
 _TRANSFER = ("python", "-m", "nrl_operator.transfer")
 # As `AppendableFile` does, this prefers nrl's private copy of a file that someone else has written to.
@@ -55,12 +56,13 @@ class StorageClient:
 
     READ_BYTES = 32 * 2**20
 
-    def __init__(self, kubectl: Kubectl, *, retry_seconds: float = 20, via_head: bool = True) -> None:
+    def __init__(self, kubectl: Kubectl, *, retry_seconds: float = RETRY_SECONDS, via_head: bool = True) -> None:
         """It gives up once it has made no progress for `retry_seconds`. Without `via_head`, it never uses a head."""
         self._kubectl = kubectl
         self._retry_seconds = retry_seconds
         self._via_head = via_head
         self._pods: dict[tuple[str, bool], ReaderPod] = {}  # By the run's UID, and whether the pod may write.
+        self._hosts: dict[str, Object] = {}  # The run whose pod serves a run that is gone, by the latter's UID.
         self._failing_since: float | None = None
 
     def __enter__(self) -> Self:
@@ -69,6 +71,10 @@ class StorageClient:
     def __exit__(self, *_: object) -> None:
         for pod in self._pods.values():
             pod.close()
+
+    def reach_through(self, host: Object, run: Object) -> None:
+        """Serves the requests about `run`, whose RLRun is gone, with the pod of another run on its storage."""
+        self._hosts[run["metadata"]["uid"]] = host
 
     def read(self, run: Object, path: str, offset: int) -> bytes:
         """Returns up to `READ_BYTES` of a file, from `offset` on. A missing file is empty."""
@@ -151,6 +157,7 @@ class StorageClient:
                 return result
 
     def _pod_for(self, run: Object, *, writing: bool) -> ReaderPod:
+        run = self._hosts.get(run["metadata"]["uid"], run)
         key = (run["metadata"]["uid"], writing)
         if key not in self._pods:
             self._pods[key] = ReaderPod(self._kubectl, run, writing=writing, via_head=self._via_head)

@@ -14,16 +14,53 @@ from pydantic import ValidationError
 from kubectl_nrl.cluster.kubectl import Object, storage_of
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.progress import bytes_bar
-from kubectl_nrl.storage import checkpoints, dcp_reader
-from kubectl_nrl.storage.atomic_write import atomic_path, safe_join
+from kubectl_nrl.storage import checkpoints
+from kubectl_nrl.storage.atomic_write import atomic_path, require_absent, safe_join
 from kubectl_nrl.storage.checkpoints import CheckpointEntry
 from kubectl_nrl.storage.client import FileRange, StorageClient, run_directory
 from kubectl_nrl.storage.safetensors_writer import SafetensorsWriter
 from nrl_api.errors import UserError
 from nrl_api.spec import recovery
+from nrl_api.storage import dcp_reader
 from nrl_api.storage.checkpoints import HOLD_SECONDS, METADATA
 from nrl_api.storage.records import CheckpointManifest
 from nrl_operator.transfer.queries import FindModel, ListFiles
+
+# What can be downloaded besides a checkpoint, each with its name in the run directory.
+PARTS = {
+    "model": "model",
+    "logs": "logs",
+    "traces": "traces",
+    "metrics": "metrics.jsonl",
+    "evaluations": "evaluations.jsonl",
+}
+
+
+def download(storage: StorageClient, run: Object, part: str, checkpoint: str | None, output: Path | None) -> Path:
+    """Downloads one of `PARTS`, or else that checkpoint, and returns where it is. A note says which step it holds."""
+    name = run["metadata"]["name"]
+    source = PARTS[part]
+    target = output.expanduser() if output else Path(f"{name}-{source}")
+    if output or not checkpoint:  # A checkpoint's default name has its step, which is not known yet.
+        require_absent(target)
+    downloader = Downloader(storage, run)
+    if checkpoint:
+        entry = checkpoints.hold(storage, run, checkpoint)
+        target = target if output else Path(f"{name}-step-{entry.step}")
+        downloader.checkpoint(entry, target)
+        score = (
+            "" if entry.score is None else f", whose {recovery.Best.of_spec(run['spec']).metric} is {entry.score:.4g}"
+        )
+        terminal.note(f"This is step {entry.step} of {name}{score}")
+    elif part == "model":
+        step = downloader.model(target)
+        if step is not None and step != run["status"].get("progress", {}).get("step", step):
+            terminal.note(f"This is step {step}, at which {name} last finished; for a later one, use --checkpoint")
+    elif source.endswith(".jsonl"):
+        downloader.json_lines(source, target)
+    else:
+        downloader.folder(source, target)
+    return target
 
 
 @dataclass(frozen=True)
@@ -37,8 +74,9 @@ class Downloader:
     def _name(self) -> str:
         return str(self.run["metadata"]["name"])
 
-    def model(self, target: Path) -> None:
-        """Downloads the model that the run exported as it finished."""
+    def model(self, target: Path) -> int | None:
+        """Downloads the model that the run exported as it finished, and returns its step."""
+        checkpoints.require_weights(self.run)
         directory = run_directory(self.run)
         export = self.storage.query(self.run, directory, FindModel())
         # An object store shows our trainer's export while it is written. A program of the user's notes no step.
@@ -51,6 +89,7 @@ class Downloader:
             self._copy_files(f"{directory}/model", export.sizes, temporary)
             if self.storage.query(self.run, directory, FindModel()) != export:
                 raise UserError(f"the model of {self._name} changed while it was read; try again")
+        return export.step
 
     def folder(self, name: str, target: Path) -> None:
         """Downloads a folder of the run directory, without the logs' indexes."""
@@ -78,7 +117,8 @@ class Downloader:
             self._convert_checkpoint(entry, target)
 
     def _copy_checkpoint(self, entry: CheckpointEntry, target: Path) -> None:
-        root = recovery.Storage.model_validate(storage_of(self.run)).root
+        storage = storage_of(self.run)
+        root = recovery.Storage.model_validate(storage).root if storage else run_directory(self.run)
         if not posixpath.normpath(entry.path).startswith(posixpath.normpath(root) + "/"):
             raise UserError(f"step {entry.step} is in {entry.path}, and download reaches only what is under {root}")
         sizes = self._file_sizes(entry.path)

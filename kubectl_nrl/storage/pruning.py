@@ -1,17 +1,13 @@
-"""Decides which run directories `prune` may delete, and reaches their storage even when no run uses it."""
+"""Decides which run directories `prune` may delete."""
 
 import json
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, storage_of
-from kubectl_nrl.cluster.operator_wait import wait_for_reader
-from kubectl_nrl.output import terminal
-from kubectl_nrl.storage.client import StorageClient
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.storage.placeholder import parse_storage
 from nrl_api import names
 from nrl_api.errors import UserError, either
 from nrl_api.names import ENDED_PHASES
@@ -46,13 +42,14 @@ class RunInventory:
 
     def owner(self, folder: RunFolder) -> Object | None:
         """Returns the run whose directory this is, if that still exists."""
-        return next((run for run in self.runs if _folder_name(run) == folder.name), None)
+        return next((run for run in self.runs if folder_name(run) == folder.name), None)
 
     def reason_to_keep(self, folder: RunFolder) -> str | None:
         """Returns why the directory must stay, or None if it may be deleted."""
         owner = self.owner(folder)
         if owner and not _has_ended(owner):
-            return "its run is stopped, and can resume" if owner["spec"].get("suspend") else "its run is live"
+            is_stopped = owner["spec"].get("suspend") or owner.get("status", {}).get("phase") == "Suspended"
+            return "its run is stopped, and can resume" if is_stopped else "its run is live"
         if owner and "keptCluster" in owner["status"]:
             return "its run's pods are kept"
         for run in self.runs:
@@ -60,6 +57,8 @@ class RunInventory:
                 return f"{qualified_name(run)} needs it"
         if owner:
             return None
+        if any(folder.name in replaced_folders(run) for run in self.runs):
+            return None  # `launch --replace` waited for its run to save and stop.
         if folder.cluster_id not in (None, self.gone_cluster, self.cluster_id):
             if not self.cluster_id:
                 return "this cluster's id is unknown; ask for the right to get the namespace kube-system"
@@ -75,9 +74,19 @@ def qualified_name(run: Object) -> str:
     return f"{run['metadata']['namespace']}/{run['metadata']['name']}"
 
 
+def replaced_folders(run: Object) -> list[str]:
+    """Returns the directories of the runs whose place this one has taken, the oldest first."""
+    listing: str = run["metadata"].get("annotations", {}).get(names.REPLACED_ANNOTATION, "")
+    return listing.split(",") if listing else []
+
+
+def folder_name(run: Object) -> str:
+    return f"{run['metadata']['name']}-{run['metadata']['uid'][:8]}"
+
+
 def select_storage(runs: list[Object], claim: str | None, uri: str | None, secret: str | None) -> recovery.Storage:
     """Returns the storage that the flags name, or else the only one that `runs` use."""
-    in_use = {_as_flag(storage): storage for storage in map(_parse_storage, runs) if storage}
+    in_use = {_as_flag(storage): storage for storage in map(parse_storage, runs) if storage}
     if not (claim or uri or secret):
         if len(in_use) == 1:
             return next(iter(in_use.values()))
@@ -94,41 +103,6 @@ def select_storage(runs: list[Object], claim: str | None, uri: str | None, secre
     return in_use.get(_as_flag(named), named)  # A run that uses it may name its Secret.
 
 
-@contextmanager
-def connect(kubectl: Kubectl, runs: list[Object], storage: recovery.Storage) -> Iterator[tuple[StorageClient, Object]]:
-    """Yields a client for the storage, and a run in whose name to use it.
-
-    It takes a run since a reader pod needs an owner, and the image that only a run's status names.
-    """
-    usable_runs = [run for run in runs if "reader" in run.get("status", {}) and _parse_storage(run)]
-    run_on_storage = next((run for run in usable_runs if _parse_storage(run) == storage), None)
-    if run_on_storage:
-        with StorageClient(kubectl) as client:
-            yield client, run_on_storage
-    elif usable_runs:
-        with StorageClient(kubectl, via_head=False) as client:  # That run's head has another storage.
-            yield client, usable_runs[0] | {"spec": {"storage": storage.document()}}
-    else:
-        with _placeholder_run(kubectl, storage) as run, StorageClient(kubectl) as client:
-            yield client, run
-
-
-@contextmanager
-def _placeholder_run(kubectl: Kubectl, storage: recovery.Storage) -> Iterator[Object]:
-    """Creates a suspended run on the storage, which never starts, and deletes it at the end."""
-    name = f"prune-{secrets.token_hex(3)}"
-    spec = {"entrypoint": ["true"], "storage": storage.document(), "suspend": True}
-    document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": name}, "spec": spec}
-    run = kubectl.json("create", "--filename=-", body=document)
-    try:
-        yield wait_for_reader(kubectl, run, "reach the storage")
-    finally:
-        try:
-            kubectl("delete", names.RESOURCE, name, "--ignore-not-found")
-        except KubectlError:
-            terminal.note(f"warning: the stopped run {name} was only for this; remove it: kubectl nrl delete {name}")
-
-
 def _find_cluster_id(kubectl: Kubectl, runs: list[Object]) -> str | None:
     """Goes by the newest run that has an id, since an old run may have been restored from another cluster."""
     if runs_with_id := [run for run in runs if run.get("status", {}).get("clusterId")]:
@@ -140,28 +114,22 @@ def _find_cluster_id(kubectl: Kubectl, runs: list[Object]) -> str | None:
     return None
 
 
-def _folder_name(run: Object) -> str:
-    return f"{run['metadata']['name']}-{run['metadata']['uid'][:8]}"
-
-
 def _has_ended(run: Object) -> bool:
     return run.get("status", {}).get("phase") in ENDED_PHASES
 
 
 def _reads_from(run: Object, folder: RunFolder) -> bool:
-    """Whether any field of the run names the folder. `resumeFrom` counts until the run has a checkpoint of its own."""
+    """Whether any field of the run names the folder. What it begins from counts until it has saved."""
     spec = dict(run["spec"])
-    if run.get("status", {}).get("checkpoints"):
+    status = run.get("status", {})
+    from_run = spec.get("model", {}).get("fromRun", {})
+    if status.get("checkpoints"):
         spec.pop("resumeFrom", None)
-    return folder.name in json.dumps(spec)
-
-
-def _parse_storage(run: Object) -> recovery.Storage | None:
-    """Returns the run's storage, or None if it has no valid one or is only `doctor`'s check of an image."""
-    if names.CHECK_IMAGE_ANNOTATION not in run["metadata"].get("annotations", {}):
-        with suppress(ValidationError):
-            return recovery.Storage.model_validate(storage_of(run))
-    return None
+        if from_run:
+            spec.pop("model")
+        return folder.name in json.dumps(spec)
+    awaits_it = "sourceDirectory" not in status and from_run.get("name") == folder.name.rpartition("-")[0]
+    return awaits_it or folder.name in json.dumps([spec, status.get("sourceDirectory")])
 
 
 def _as_flag(storage: recovery.Storage) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
-from kubectl_nrl.storage import dcp_reader
-from kubectl_nrl.storage.dcp_reader import DTYPES, DcpChunk, DcpWeight, Shape
+from nrl_api.storage import dcp_reader
+from nrl_api.storage.dcp_reader import DTYPES, DcpChunk, DcpWeight, Shape
 
 _MAX_FILE_BYTES = 5 * 10**9
 _MAX_SPAN_ELEMENTS = 2**20

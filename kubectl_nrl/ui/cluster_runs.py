@@ -8,7 +8,8 @@ from datetime import datetime
 from functools import partial
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.launch.control import checkpoint, resume, stop
+from kubectl_nrl.launch.control import checkpoint, stop
+from kubectl_nrl.launch.resuming import resume
 from kubectl_nrl.storage.client import StorageClient, run_directory
 from kubectl_nrl.ui.run_view import RunAction, RunView
 from nrl_api.names import RESOURCE
@@ -125,4 +126,4 @@ class ClusterRun(RunView):
 
     def _resume(self) -> None:
         self.storage.release()
-        resume(self.name, **vars(self.kubectl))
+        resume(self.kubectl, self.name)

@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import chdir
 from importlib.util import find_spec
 from itertools import accumulate, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -37,12 +38,20 @@ def data(
     output: options.JsonLinesOutput = None,
 ) -> None:
     """Show a run's rows as the model will see them, with their lengths and what is dropped. Needs no cluster."""
-    from kubectl_nrl.manifest.loading import load
+    from kubectl_nrl.manifest.loading import NAME_THE_MODEL, load
+    from nrl_api.spec.pods import STORAGE_PATH
 
     manifest = load(file, settings, None)
     spec = manifest.run.spec
     if not spec.data or not spec.data.sets:
         raise UserError("spec.data: this run names no data set, so there are no rows to show")
+    if spec.model and spec.model.from_run:
+        raise UserError(f"spec.model.fromRun: data needs the model's tokenizer on this machine; {NAME_THE_MODEL}")
+    if spec.model and Path(spec.model.name).is_relative_to(STORAGE_PATH) and not Path(spec.model.name).is_dir():
+        raise UserError(
+            f"spec.model.name: {spec.model.name} is a path on the cluster, and data needs the tokenizer here; "
+            "name the hub's model, or a folder with that tokenizer, with --set model.name=NAME"
+        )
     if not all(map(find_spec, ("torch", "transformers"))):
         raise UserError("data needs the trainer; install nrl again with its extra, as nrl[trainer]")
     fields = _select_sets(spec.data, only, one_kind=bool(output))

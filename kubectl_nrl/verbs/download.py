@@ -1,6 +1,5 @@
 """`kubectl nrl download` downloads a run's results."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from kubectl_nrl.output import terminal
 
 
 def download(
-    name: options.Run,
+    name: options.RunOrDirectory,
     checkpoint: Annotated[
         str | None, typer.Option(metavar="STEP|latest|best", help="That checkpoint's weights, in Hugging Face format.")
     ] = None,
@@ -23,6 +22,8 @@ def download(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="The folder or file to make.")
     ] = None,
+    claim: options.Claim = None,
+    secret: options.Secret = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
@@ -30,29 +31,14 @@ def download(
     """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
     if sum([checkpoint is not None, logs, metrics, evaluations, traces]) > 1:
         raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics, --evaluations and --traces")
-    if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
-        raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
-    from kubectl_nrl.storage import atomic_write, checkpoints
-    from kubectl_nrl.storage.client import StorageClient
-    from kubectl_nrl.storage.downloads import Downloader
+    if checkpoint is not None:
+        options.checkpoint_selector(checkpoint)
+    from kubectl_nrl.storage import downloads
+    from kubectl_nrl.storage.results import open_results
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.get_run(name)
-    flag_by_source = {"logs": logs, "traces": traces, "metrics.jsonl": metrics, "evaluations.jsonl": evaluations}
-    source = next((source for source, is_set in flag_by_source.items() if is_set), "model")
-    target = output.expanduser() if output else Path(f"{name}-{source}")
-    if output or not checkpoint:  # A checkpoint's default name has its step, which is not known yet.
-        atomic_write.require_absent(target)
-    with StorageClient(kubectl, retry_seconds=RECONNECT_SECONDS) as storage:
-        downloader = Downloader(storage, run)
-        if checkpoint:
-            entry = checkpoints.hold(storage, run, checkpoint)
-            target = target if output else Path(f"{name}-step-{entry.step}")
-            downloader.checkpoint(entry, target)
-        elif metrics or evaluations:
-            downloader.json_lines(source, target)
-        elif logs or traces:
-            downloader.folder(source, target)
-        else:
-            downloader.model(target)
+    flag_by_part = {"logs": logs, "traces": traces, "metrics": metrics, "evaluations": evaluations}
+    part = next((part for part, is_set in flag_by_part.items() if is_set), "model")
+    with open_results(kubectl, name, claim=claim, secret=secret, retry_seconds=RECONNECT_SECONDS) as (storage, run):
+        target = downloads.download(storage, run, part, checkpoint, output)
     terminal.say(str(target))

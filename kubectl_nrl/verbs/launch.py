@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,6 +49,7 @@ def launch(
 ) -> None:
     """Start a run or a sweep, on the cluster or on this machine."""
     from kubectl_nrl.launch import resume_from
+    from kubectl_nrl.launch.preparation import patch_spec, prepare
     from kubectl_nrl.manifest.loading import load_all, warn_of_fields_without_effect
 
     kubectl = Kubectl(namespace, context, kubeconfig)
@@ -60,7 +60,7 @@ def launch(
     if not local and output and output not in list(OutputFormat):
         raise UserError("--output takes json, yaml or name; a run directory needs --local")
     if new_code and not local:
-        raise UserError("--new-code needs --local; on a cluster, use --replace with --from")
+        raise UserError("--new-code needs --local; on a cluster, use kubectl nrl resume RUN --new-code")
 
     flag_changes: Object = {"debug": True} if debug else {}
     if keep_cluster:
@@ -68,82 +68,42 @@ def launch(
     settings = settings or []
     # The source's path is looked up in the manifest's namespace, so until then a placeholder makes the spec valid.
     placeholder = ["resumeFrom.path=/source"] if source else []
-    manifests = [_patch_spec(manifest, flag_changes) for manifest in load_all(file, settings + placeholder, name)]
+    manifests = [patch_spec(manifest, flag_changes) for manifest in load_all(file, settings + placeholder, name)]
 
     if local and output:
         from kubectl_nrl.local.launch import launch as launch_locally
 
         if source:
             changes = {"resumeFrom": {"path": resume_from.on_this_machine(source)}}
-            manifests = [_patch_spec(manifest, changes) for manifest in manifests]
+            manifests = [patch_spec(manifest, changes) for manifest in manifests]
         launch_locally(manifests, Path(output), new_code=new_code)
         return
 
-    kubectl = replace(kubectl, namespace=namespace or manifests[0].run.metadata.namespace)
-    manifests = _fill_from_profiles(kubectl, manifests)
+    kubectl, manifests = prepare(kubectl, manifests)
     source_run = None
     if source:
-        manifests = _resume_from_run(kubectl, manifests, source, settings, replacing)
-        source_run = kubectl.get_run(resume_from.run_name(source))
+        source_run = resume_from.find_source(kubectl, source, manifests[0].run.spec.storage)
+        manifests = _resume_from_run(source_run, manifests, source, settings, replacing)
     warn_of_fields_without_effect(manifests)  # A local run shows its own log, which has these warnings.
     runs = _create_runs(kubectl, manifests, OutputFormat(output) if output else None, replacing, source_run)
     if follow:
         _follow_all(kubectl, runs)
 
 
-def _patch_spec(manifest: "Manifest", changes: Object) -> "Manifest":
-    """Returns the manifest with `changes` merged into its spec, and validated again."""
-    from nrl_api.rlrun import model_for
-    from nrl_api.schema.validation import validate
-    from nrl_operator.manifests.merge import merge
-
-    if not changes:
-        return manifest
-    document = merge(manifest.run.as_written(), {"spec": changes})
-    return replace(manifest, run=validate(model_for(document), document))
-
-
-def _fill_from_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manifest"]:
-    """Writes into each run what the plugin itself must know of its profile. The rest is the operator's to add."""
-    from kubectl_nrl.cluster import profiles
-
-    read_profile = cache(partial(profiles.from_cluster, kubectl))
-    current_namespace = cache(kubectl.current_namespace)
-    filled = []
-    for manifest in manifests:
-        spec = manifest.run.spec
-        lacks_topology_key = spec.cluster.topology and not spec.cluster.topology.key
-        needs_profile = spec.profile or not spec.storage or lacks_topology_key
-        try:
-            profile = read_profile(spec.profile) if needs_profile else None
-        except UserError as error:
-            if spec.profile:
-                raise
-            raise UserError(f"{spec.cluster_errors()[0]}; and the default profile cannot be read: {error}") from None
-        changes = {}
-        if profile and profile.storage and not spec.storage:
-            if profile.storage.uri:
-                profile = profile.in_namespace(manifest.run.metadata.namespace or current_namespace())
-            changes["storage"] = profile.document()["storage"]
-        if profile and profile.topology_key and lacks_topology_key:
-            changes["cluster"] = {"topology": {"key": profile.topology_key}}
-        filled.append(_patch_spec(manifest, changes))
-    return filled
-
-
 def _resume_from_run(
-    kubectl: Kubectl, manifests: list["Manifest"], source: str, settings: list[str], replacing: bool
+    source_run: Object, manifests: list["Manifest"], source: str, settings: list[str], replacing: bool
 ) -> list["Manifest"]:
     """Points each run's `spec.resumeFrom` at the checkpoint that `--from` names."""
     from kubectl_nrl.launch import resume_from
+    from kubectl_nrl.launch.preparation import patch_spec
 
     replaced_names = [manifest.run.metadata.name for manifest in manifests] if replacing else []
-    fields = {"path": resume_from.on_cluster(kubectl, source, manifests[0].run.spec.storage, replaced_names)}
+    fields = {"path": resume_from.on_cluster(source_run, source, manifests[0].run.spec.storage, replaced_names)}
     # The manifest's `state` was for the run that this one first began from, and would now take it back to step 1.
     continues_itself = resume_from.run_name(source) in replaced_names
     if continues_itself and not any("resumeFrom" in setting for setting in settings):
         fields["state"] = "full"
-    return [_patch_spec(manifest, {"resumeFrom": fields}) for manifest in manifests]
+    return [patch_spec(manifest, {"resumeFrom": fields}) for manifest in manifests]
 
 
 def _create_runs(

@@ -17,26 +17,36 @@ def list_runs(
         bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")
     ] = False,
     project: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs with this spec.project.")] = None,
+    selector: options.Selector = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """List runs."""
-    runs = Kubectl(namespace, context, kubeconfig).json("get", RESOURCE, f"--all-namespaces={all_namespaces}")
+    """List runs. With -l, it shows the values that set a sweep's runs apart, and each one's best evaluation."""
+    flags = [f"--all-namespaces={all_namespaces}", *([f"--selector={selector}"] if selector else [])]
+    runs = Kubectl(namespace, context, kubeconfig).json("get", RESOURCE, *flags)
     if project is not None:
         runs["items"] = [run for run in runs["items"] if run["spec"].get("project", "") == project]
     if output:
         resources.show(runs, output)
     elif runs["items"]:
-        terminal.say(_table(runs["items"], all_namespaces))
+        terminal.say(_table(runs["items"], all_namespaces, compares=bool(selector)))
     else:
         subject = f"No runs of the project {project}" if project else "No runs"
+        if selector:
+            subject += f" with {selector}"
         terminal.note(f"{subject} {'found' if all_namespaces else 'in this namespace'}.")
 
 
-def _table(runs: list[Object], all_namespaces: bool) -> str:
+def _table(runs: list[Object], all_namespaces: bool, *, compares: bool) -> str:
     rows = [_row(run) for run in runs]
+    if compares:
+        from kubectl_nrl.manifest.comparison import comparison_columns
+
+        for row, columns in zip(rows, comparison_columns(runs), strict=True):
+            last_columns = {heading: row.pop(heading) for heading in ("AGE", "MESSAGE")}
+            row.update(columns | last_columns)
     hidden = {heading for heading in _OPTIONAL_COLUMNS if all(row[heading] is None for row in rows)}
     if not all_namespaces:
         hidden.add("NAMESPACE")

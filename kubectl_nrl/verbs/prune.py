@@ -1,15 +1,16 @@
 """`kubectl nrl prune` deletes run directories."""
 
-import sys
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.names import RESOURCE
+from nrl_api.names import PRUNED_ANNOTATION, RESOURCE
 
 if TYPE_CHECKING:
     from kubectl_nrl.storage.pruning import RunInventory
@@ -35,14 +36,14 @@ def prune(
     """List run directories with their sizes, and delete those that you confirm. Never a live or stopped run's."""
     if yes and not directories:
         raise typer.BadParameter("--yes needs the names of the directories, which --dry-run lists")
-    from kubectl_nrl.storage import pruning
+    from kubectl_nrl.storage import placeholder, pruning
     from nrl_operator.transfer.queries import ListRuns
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     runs = kubectl.json("get", RESOURCE)["items"]
     storage = pruning.select_storage(runs, claim, uri, secret)
     root = f"{storage.root}/runs"
-    with pruning.connect(kubectl, runs, storage) as (client, run):
+    with placeholder.connect(kubectl, runs, storage, "prune") as (client, run):
         # The folders are listed before the runs, or a run that starts in between would look deleted.
         all_folders = client.query(run, root, ListRuns()).folders
         inventory = pruning.RunInventory.fetch(kubectl, gone_cluster)
@@ -60,11 +61,13 @@ def prune(
             terminal.note("warning: you cannot list the runs of other namespaces, and one of them may need these files")
         for folder in folders:
             size = terminal.size(folder.size)
-            if folder.name not in kept and (yes or _confirm(f"Delete {folder.name} ({size}) for good?")):
+            if folder.name not in kept and (yes or terminal.confirm(f"Delete {folder.name} ({size}) for good?")):
                 # The user may have taken hours to answer.
                 if reason := pruning.RunInventory.fetch(kubectl, gone_cluster).reason_to_keep(folder):
                     raise UserError(f"{folder.name} stays: {reason}")
                 client.remove(run, f"{root}/{folder.name}")
+                if owner := inventory.owner(folder):
+                    _mark_pruned(kubectl, owner)
                 terminal.say(f"Deleted {folder.name}, which held {size}")
 
 
@@ -92,10 +95,9 @@ def _table(folders: list["RunFolder"], inventory: "RunInventory", reasons_to_kee
     return terminal.table(rows)
 
 
-def _confirm(question: str) -> bool:
-    """Asks the user for a yes. The end of the input is a no."""
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not (answer and sys.stdin.isatty()):
-        terminal.note("")
-    return answer.strip().lower() in ("y", "yes")
+def _mark_pruned(kubectl: Kubectl, run: Object) -> None:
+    """Tells `delete`, `resume` and the operator that the run's files are gone."""
+    metadata = run["metadata"]
+    with suppress(KubectlError):  # The user may lack that right, above all in another namespace.
+        in_namespace = replace(kubectl, namespace=metadata["namespace"])
+        in_namespace("annotate", "--overwrite", RESOURCE, metadata["name"], f"{PRUNED_ANNOTATION}=true")

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from nrl_operator.manifests.inputs import Site
 
 _PLACEHOLDER_CLAIM = "your-claim"
+_MEMORY_COMMENT = (
+    "# The memory that the worker pods request here is only a default. On a cluster, the preflight's estimate for\n"
+    "# the model takes its place, unless the manifest gives `memory`."
+)
 
 
 def render(
@@ -47,7 +51,15 @@ def render(
             )
     for note in dict.fromkeys(notes):
         terminal.note(f"note: {note}")
+    if any(map(_is_sized_later, runs)):
+        print(_MEMORY_COMMENT)
     print(yaml_text.dump(*documents), end="")
+
+
+def _is_sized_later(run: "RLRun") -> bool:
+    """Whether the run's GPU pods get their memory request from the preflight, which needs the model's config."""
+    trainer = run.spec.cluster.trainer
+    return not run.spec.entrypoint and bool(trainer.gpus) and not trainer.memory
 
 
 def _namespace_of(run: "RLRun", flag: str | None) -> str:

@@ -12,21 +12,23 @@ from nrl_api.errors import UserError
 
 
 def samples(
-    name: options.Run,
+    name: options.RunOrDirectory,
     step: Annotated[int | None, typer.Option(min=1, help="That step's, instead of the newest.")] = None,
     output: options.JsonOutput = None,
+    claim: options.Claim = None,
+    secret: options.Secret = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Show a few scored completions of a step, also once the run's pods are gone."""
-    from kubectl_nrl.storage.client import StorageClient, run_directory
+    from kubectl_nrl.storage.client import run_directory
+    from kubectl_nrl.storage.results import open_results
     from nrl_operator.transfer.queries import ReadSamples
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.get_run(name)
-    completions.require_samples(name, run["spec"])
-    with StorageClient(kubectl) as storage:
+    with open_results(kubectl, name, claim=claim, secret=secret) as (storage, run):
+        completions.require_samples(name, run["spec"])
         step_samples = storage.query(run, run_directory(run), ReadSamples(step=step))
     if not step_samples.lines:
         if step_samples.span:

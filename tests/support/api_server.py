@@ -44,6 +44,17 @@ class ApiServer:
         except urllib.error.HTTPError as error:
             raise Refused(error.read().decode()) from None
 
+    def kubeconfig(self):
+        cluster = {"server": f"https://127.0.0.1:{self._port}", "certificate-authority": str(self._certificate)}
+        return {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": {"token": self._token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+
     def serves(self, path):
         with suppress(OSError, Refused):
             return bool(self.request(path))

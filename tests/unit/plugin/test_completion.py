@@ -90,8 +90,9 @@ def test_choices(world, line, choices):
 
 
 def test_every_verb_that_takes_a_run_completes_its_name(world):
+    kinds = (options.Run, options.RunOrDirectory, options.OptionalRun)
     verbs = [
-        command.name for command in app.registered_commands if options.Run in command.callback.__annotations__.values()
+        command.name for command in app.registered_commands if command.callback.__annotations__.get("name") in kinds
     ]
     assert {"status", "stop"} <= set(verbs)
     assert {verb: list(complete([verb, ""]).choices) for verb in verbs} == dict.fromkeys(verbs, RUNS)

@@ -97,7 +97,7 @@ def test_no_probe_is_made_that_could_not_be_deleted(doctor, world):
         "room now",
         "a Secret",
     )
-    assert "you may not create pods/portforward (for debug --ide, dashboard)" in lines["warning"][-1]
+    assert "you may not create pods/portforward (for serve, debug --ide, dashboard)" in lines["warning"][-1]
 
 
 def test_the_rights_of_every_verb_that_reaches_a_cluster_are_known():

@@ -20,11 +20,15 @@ class FakeKubectl:
         return {"spec": {"storage": {"claimName": "a"}} | origin, "status": status}
 
 
+def path_on_cluster(source, storage, replaced=()):
+    return resume_from.on_cluster(resume_from.find_source(FakeKubectl(), source, storage), source, storage, replaced)
+
+
 @pytest.mark.parametrize(
     ("source", "path"), [("old", "/d"), ("old@8", "/d/8"), ("old@best", "/d/4"), ("typo", "/first")]
 )
 def test_from_names_a_checkpoint(source, path):
-    assert resume_from.on_cluster(FakeKubectl(), source, Storage(claimName="a")) == path
+    assert path_on_cluster(source, Storage(claimName="a")) == path
 
 
 @pytest.mark.parametrize(
@@ -38,14 +42,14 @@ def test_from_names_a_checkpoint(source, path):
 )
 def test_from_says_what_is_wrong(source, claim, words):
     with pytest.raises(UserError, match=words):
-        resume_from.on_cluster(FakeKubectl(), source, Storage(claimName=claim))
+        path_on_cluster(source, Storage(claimName=claim))
 
 
 def test_replacing_a_live_run_does_not_cost_the_checkpoint_to_go_back_to():
-    assert resume_from.on_cluster(FakeKubectl(), "live@1", None) == "/d/1"
-    assert resume_from.on_cluster(FakeKubectl(), "live@2", None, ["live"]) == "/d/2"
+    assert path_on_cluster("live@1", None) == "/d/1"
+    assert path_on_cluster("live@2", None, ["live"]) == "/d/2"
     with pytest.raises(UserError, match="would then remove step 1"):
-        resume_from.on_cluster(FakeKubectl(), "live@1", None, ["live"])
+        path_on_cluster("live@1", None, ["live"])
 
 
 def test_from_takes_a_folder_with_local(tmp_path, monkeypatch):
