@@ -244,6 +244,11 @@ class Run(RuleBasedStateMachine):
         self.reconcile("works" if seen else "is away")
         self.pass_time(ticks)
 
+    @rule(ticks=TICKS)
+    def a_trainer_runs_out_of_memory(self, ticks):
+        """It has a rule of its own, since the last one seldom hits a trainer at work with this."""
+        self.a_pod_is_lost("trainer", "OOMKilled", True, [*ticks, "works"])
+
     @rule(seconds=st.sampled_from([0, 30, 900]), ticks=TICKS)
     def kueue_preempts(self, seconds, ticks):
         if self.fields["queue"] and self.world.cluster:
