@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from collections import Counter
 
 import pytest
 
@@ -95,6 +96,11 @@ def test_an_experiment_from_one_script(new_run, tmp_path):
     assert evaluation.name == evaluation_name
     evaluation.wait(timeout=400)
     assert evaluation.evaluations()["eval/test/reward"] == grpo.evaluations()["eval/test/reward"][-1:]
+
+    stored = grpo.rollouts(limit=10_000)
+    assert Counter(stored["step"]) == dict.fromkeys(range(1, 23), len(stored) // 22)  # No resume has repeated a row.
+    assert grpo.rollouts("worst", limit=10)["reward"] == sorted(stored["reward"])[:10]
+    assert len(evaluation.rollouts()) == len(grpo.rollouts(evaluation=True, step=22)) > 0
 
     expected = greedy_answer(grpo.download(tmp_path / "best", checkpoint="best"))
     with grpo.serve() as server:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
@@ -17,12 +18,13 @@ from kubectl_nrl.launch.follow import has_reached
 from kubectl_nrl.launch.run_changes import RunChanges
 from kubectl_nrl.launch.serving import Server
 from kubectl_nrl.manifest.overrides import Override, override_of
-from kubectl_nrl.storage import checkpoints, downloads, results
+from kubectl_nrl.storage import checkpoints, downloads, results, rollouts
 from kubectl_nrl.storage.client import StorageClient, run_directory
 from nrl_api.errors import UserError, suggestion
 from nrl_api.names import RESOURCE
 from nrl_api.spec.from_run import CHECKPOINT_SELECTOR
 from nrl_api.status import Phase, Status
+from nrl_operator.transfer.rollout_search import Order
 
 Settings = Mapping[str, object]  # Values by the paths of their fields, such as `training.steps`. None removes a field.
 CheckpointChoice = int | Literal["best", "latest"]
@@ -89,6 +91,39 @@ class Run:
     def evaluations(self) -> Table:
         """Returns a row for each evaluated step."""
         return self._rows("evaluations")
+
+    def rollouts(
+        self,
+        order: Order = "newest",
+        *,
+        search: str | None = None,
+        row: int | None = None,
+        source: str | None = None,
+        evaluation: bool = False,
+        step: int | None = None,
+        limit: int = 1000,
+    ) -> Table:
+        """Returns the stored completions that `kubectl nrl samples` finds with the same filters.
+
+        For more than one response holds, use `download(part="rollouts")`.
+        """
+        with self._results() as (storage, run):
+            query = rollouts.query_for(
+                run["spec"],
+                order=order,
+                search=search,
+                row=row,
+                source=source,
+                evaluation=evaluation,
+                step=step,
+                limit=limit,
+            )
+            if not run.get("status", {}).get("runDirectory"):
+                return Table([])
+            found = storage.query(run, run_directory(run), query)
+        if found.has_more and len(found.rows) < limit:
+            warnings.warn(f"only the first {len(found.rows)} rows fit into a response", stacklevel=2)
+        return Table(rollouts.rows_to_show(query, found))
 
     def checkpoints(self) -> Table:
         """Returns a row for each checkpoint, newest first."""

@@ -21,10 +21,11 @@ from kubectl_nrl.storage.client import FileRange, StorageClient, run_directory
 from kubectl_nrl.storage.safetensors_writer import SafetensorsWriter
 from nrl_api.errors import UserError
 from nrl_api.spec import recovery
-from nrl_api.storage import dcp_reader
+from nrl_api.spec.buffer import Buffer
+from nrl_api.storage import dcp_reader, fs
 from nrl_api.storage.checkpoints import HOLD_SECONDS, METADATA
 from nrl_api.storage.records import CheckpointManifest
-from nrl_operator.transfer.queries import FindModel, ListFiles
+from nrl_operator.transfer.queries import FindModel, FindSize, ListFiles
 
 # What can be downloaded besides a checkpoint, each with its name in the run directory.
 PARTS = {
@@ -33,13 +34,19 @@ PARTS = {
     "traces": "traces",
     "metrics": "metrics.jsonl",
     "evaluations": "evaluations.jsonl",
+    "rollouts": "rollouts",
+    "buffer": "buffer",
 }
+_SQLITE_HEADER_BYTES = 100
+_MAX_COPIES = 5  # Of a file that the run keeps replacing.
 
 
 def download(storage: StorageClient, run: Object, part: str, checkpoint: str | None, output: Path | None) -> Path:
     """Downloads one of `PARTS`, or else that checkpoint, and returns where it is. A note says which step it holds."""
     name = run["metadata"]["name"]
     source = PARTS[part]
+    if part == "buffer" and run["spec"].get("buffer", {}).get("kind") == "sql":
+        source += ".sqlite"
     target = output.expanduser() if output else Path(f"{name}-{source}")
     if output or not checkpoint:  # A checkpoint's default name has its step, which is not known yet.
         require_absent(target)
@@ -56,6 +63,10 @@ def download(storage: StorageClient, run: Object, part: str, checkpoint: str | N
         step = downloader.model(target)
         if step is not None and step != run["status"].get("progress", {}).get("step", step):
             terminal.note(f"This is step {step}, at which {name} last finished; for a later one, use --checkpoint")
+    elif part == "rollouts":
+        downloader.rollouts(target)
+    elif part == "buffer":
+        downloader.buffer(f"{run_directory(run)}/{source}", target)
     elif source.endswith(".jsonl"):
         downloader.json_lines(source, target)
     else:
@@ -100,6 +111,67 @@ class Downloader:
         with atomic_path(target, sum(sizes.values())) as temporary:
             self._copy_files(folder, sizes, temporary)
 
+    def rollouts(self, target: Path) -> None:
+        """Downloads the Parquet files. The newest is copied again if the run has replaced it with a longer one."""
+        folder = f"{run_directory(self.run)}/rollouts"
+        to_copy = self._file_sizes(folder)
+        if not to_copy:
+            raise UserError(f"{self._name} has no completions in {folder}")
+        with atomic_path(target, sum(to_copy.values())) as temporary:
+            for _ in range(_MAX_COPIES):
+                self._copy_files(folder, to_copy, temporary)
+                sizes = self._file_sizes(folder)
+                to_copy = {name: sizes[name] for name, size in to_copy.items() if sizes.get(name, size) != size}
+                if not to_copy:
+                    return
+                fs.remove_files(temporary, to_copy)
+            raise UserError(f"the completions of {self._name} kept changing while they were read; try again")
+
+    def buffer(self, default_location: str, target: Path) -> None:
+        """Downloads a buffer of files or in SQLite, which must not change meanwhile."""
+        settings = Buffer.model_validate(self.run["spec"].get("buffer", {}))
+        if settings.kind == "memory":
+            raise UserError(f"{self._name} has no buffer, since spec.buffer.kind is memory; try --rollouts")
+        if settings.url or settings.url_variable:
+            raise UserError(f"the buffer of {self._name} is in a database server; use that server's own client")
+        location = (settings.path or default_location).rstrip("/")
+        self._require_in_storage(location, "the buffer")
+        if settings.kind == "sql":
+            self._copy_database(location, target)
+            return
+        sizes = self._file_sizes(location)
+        if not sizes:
+            raise UserError(f"{self._name} has no buffer in {location} so far")
+        with atomic_path(target, sum(sizes.values())) as temporary:
+            self._copy_files(location, sizes, temporary)
+            if self._file_sizes(location) != sizes:
+                raise UserError(f"{location} changed while it was read; try again, or stop the run that writes it")
+
+    def _copy_database(self, file: str, target: Path) -> None:
+        """Copies a SQLite file. Its header counts its changes, and it has a journal while one is under way."""
+        folder, _, name = file.rpartition("/")
+
+        def state() -> tuple[int, bytes]:
+            if self.storage.query(self.run, f"{file}-journal", FindSize()).size:
+                raise UserError(f"{file} is in the middle of a write; try again, or resume and stop the run")
+            size = self.storage.query(self.run, file, FindSize()).size
+            header = FileRange(name, 0, min(size, _SQLITE_HEADER_BYTES))
+            return size, b"".join(self.storage.stream(self.run, folder, [header]))
+
+        size, header = state()
+        if not size:
+            raise UserError(f"{self._name} has no buffer in {file} so far")
+        with atomic_path(target, size) as temporary, temporary.open("xb") as stream, bytes_bar(size) as advance:
+            _write_blocks(self.storage.stream(self.run, folder, [FileRange(name, 0, size)]), size, stream, advance)
+            if state() != (size, header):
+                raise UserError(f"{file} changed while it was read; try again, or stop the run that writes it")
+
+    def _require_in_storage(self, location: str, subject: str) -> None:
+        storage = storage_of(self.run)
+        root = recovery.Storage.model_validate(storage).root if storage else run_directory(self.run)
+        if not posixpath.normpath(location).startswith(posixpath.normpath(root) + "/"):
+            raise UserError(f"{subject} is in {location}, and download reaches only what is under {root}")
+
     def json_lines(self, name: str, target: Path) -> None:
         """Downloads the complete lines of a file that the run may still be appending to."""
         data = self.storage.contents(self.run, f"{run_directory(self.run)}/{name}")
@@ -117,10 +189,7 @@ class Downloader:
             self._convert_checkpoint(entry, target)
 
     def _copy_checkpoint(self, entry: CheckpointEntry, target: Path) -> None:
-        storage = storage_of(self.run)
-        root = recovery.Storage.model_validate(storage).root if storage else run_directory(self.run)
-        if not posixpath.normpath(entry.path).startswith(posixpath.normpath(root) + "/"):
-            raise UserError(f"step {entry.step} is in {entry.path}, and download reaches only what is under {root}")
+        self._require_in_storage(entry.path, f"step {entry.step}")
         sizes = self._file_sizes(entry.path)
         if not sizes:
             raise UserError(f"{entry.path} is no folder with files in it; see kubectl nrl checkpoints {self._name}")

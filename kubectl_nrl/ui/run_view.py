@@ -54,6 +54,11 @@ class RunView(ABC):
         return trains and self.phase is Phase.RUNNING
 
     @property
+    def waiting_message(self) -> str:
+        """What a page says until a query has its response."""
+        return "Reading the run's storage…" if self.has_files else "The run has not begun yet."
+
+    @property
     @abstractmethod
     def has_files(self) -> bool:
         """Whether its run directory can be queried now."""

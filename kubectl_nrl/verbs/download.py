@@ -19,6 +19,8 @@ def download(
     metrics: Annotated[bool, typer.Option("--metrics", help="The metrics of every step, as JSON lines.")] = False,
     evaluations: Annotated[bool, typer.Option("--evaluations", help="Every evaluation, as JSON lines.")] = False,
     traces: Annotated[bool, typer.Option("--traces", help="The profiler's traces of training.traceSteps.")] = False,
+    rollouts: Annotated[bool, typer.Option("--rollouts", help="Every stored completion, as Parquet files.")] = False,
+    buffer: Annotated[bool, typer.Option("--buffer", help="The buffer's files, or its SQLite file.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="The folder or file to make.")
     ] = None,
@@ -29,8 +31,10 @@ def download(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
-    if sum([checkpoint is not None, logs, metrics, evaluations, traces]) > 1:
-        raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics, --evaluations and --traces")
+    if sum([checkpoint is not None, logs, metrics, evaluations, traces, rollouts, buffer]) > 1:
+        raise typer.BadParameter(
+            "give only one of --checkpoint, --logs, --metrics, --evaluations, --traces, --rollouts and --buffer"
+        )
     if checkpoint is not None:
         options.checkpoint_selector(checkpoint)
     from kubectl_nrl.storage import downloads
@@ -38,6 +42,7 @@ def download(
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     flag_by_part = {"logs": logs, "traces": traces, "metrics": metrics, "evaluations": evaluations}
+    flag_by_part |= {"rollouts": rollouts, "buffer": buffer}
     part = next((part for part, is_set in flag_by_part.items() if is_set), "model")
     with open_results(kubectl, name, claim=claim, secret=secret, retry_seconds=RECONNECT_SECONDS) as (storage, run):
         target = downloads.download(storage, run, part, checkpoint, output)

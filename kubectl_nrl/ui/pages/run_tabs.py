@@ -7,19 +7,18 @@ from statistics import fmean
 
 import streamlit as st
 
-from kubectl_nrl.output import completions, results, terminal
+from kubectl_nrl.output import results, terminal
 from kubectl_nrl.storage import checkpoints
 from kubectl_nrl.ui.background import every
 from kubectl_nrl.ui.context import POLL_SECONDS, AppContext
-from kubectl_nrl.ui.pages import charts, plain
+from kubectl_nrl.ui.pages import charts, plain, samples_tab
 from kubectl_nrl.ui.run_view import RunView, is_local_key
-from nrl_api.errors import UserError
 from nrl_api.protocol.progress import step_phases
 from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema import yaml_text
 from nrl_api.status import Attempt
 from nrl_operator.transfer.curves import Curve
-from nrl_operator.transfer.queries import ReadCurves, ReadSamples, ReadTail, RunCurves
+from nrl_operator.transfer.queries import ReadCurves, ReadTail, RunCurves
 
 _LOG_TAIL_BYTES = 2**16
 _REWARD_PREFIX = "reward/"  # Each reward function's own metric has this prefix.
@@ -33,14 +32,10 @@ def draw(context: AppContext, run: RunView) -> None:
                 draw_tab(context, run)
 
 
-def _waiting_message(run: RunView) -> str:
-    return "Reading the run's storage…" if run.has_files else "The run has not begun yet."
-
-
 def _read_curves(context: AppContext, run: RunView) -> RunCurves | None:
     """Returns the run's curves, or else draws a line that says why there are none."""
     with st.container():
-        run_curves = plain.value_or_notice(context.query(run, ReadCurves()), _waiting_message(run))
+        run_curves = plain.value_or_notice(context.query(run, ReadCurves()), run.waiting_message)
         if run_curves and not run_curves.metrics.by_name and not run_curves.evaluations.by_name:
             plain.line("No step has finished.", "quiet")
             return None
@@ -169,7 +164,7 @@ def _attempt_row(attempt: Attempt, *, is_open: bool) -> dict[str, object]:
 def _checkpoints_tab(context: AppContext, run: RunView) -> None:
     stored = None
     if query := checkpoints.listing_query(run.spec, run.status):
-        stored = plain.value_or_notice(context.query(run, query), _waiting_message(run))
+        stored = plain.value_or_notice(context.query(run, query), run.waiting_message)
         if not stored:
             return
     rows = [
@@ -189,36 +184,6 @@ def _checkpoints_tab(context: AppContext, run: RunView) -> None:
         plain.line("There are no checkpoints.", "quiet")
 
 
-def _samples_tab(context: AppContext, run: RunView) -> None:
-    try:
-        completions.require_samples(run.name, run.spec)
-    except UserError as error:
-        plain.line(str(error), "quiet")
-        return
-    step = st.number_input("Step", 1, 10**9, None, key="step", placeholder="The newest", width=200)
-    samples = plain.value_or_notice(context.query(run, ReadSamples(step=step)), _waiting_message(run))
-    if not samples:
-        return
-    if not samples.lines:
-        if samples.span:
-            plain.line("Choose a step from {} to {}.".format(*samples.span), "quiet")
-        else:
-            plain.line("No step with completions has finished.", "quiet")
-        return
-    try:
-        groups = completions.by_prompt(run.name, samples)
-    except UserError as error:
-        plain.line(str(error).replace("--step", "step"), "problem")
-        return
-    plain.line(f"Step {samples.step}", "heading")
-    with st.grid(2, min_column_width=400):
-        for group in groups:
-            with st.container(border=True, gap="xxsmall"):
-                for title, text in group:
-                    plain.line(title, "quiet")
-                    plain.line(text or " ", "passage")
-
-
 def _logs_tab(context: AppContext, run: RunView) -> None:
     numbers = [attempt.number for attempt in reversed(run.status.attempts)]
     newest_attempt = numbers[0] if numbers else 1
@@ -230,7 +195,7 @@ def _logs_tab(context: AppContext, run: RunView) -> None:
     if not text and run.status.logs and not selected_attempt:
         text = "\n".join(run.status.logs.tail)
     if not text:
-        plain.line("The log is empty." if tail else _waiting_message(run), "quiet")
+        plain.line("The log is empty." if tail else run.waiting_message, "quiet")
         return
     with st.container(height=460, autoscroll=True, border=False):
         plain.code_block(text)
@@ -248,7 +213,7 @@ _TABS: dict[str, Callable[[AppContext, RunView], None]] = {
     "Time": _time_tab,
     "Attempts": _attempts_tab,
     "Checkpoints": _checkpoints_tab,
-    "Samples": _samples_tab,
+    "Samples": samples_tab.draw,
     "Logs": _logs_tab,
     "Spec": _spec_tab,
 }

@@ -22,6 +22,7 @@ from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves, log_index, run_description
 from nrl_operator.transfer.file_tail import read_tail
+from nrl_operator.transfer.rollout_search import FoundRollouts, RolloutFilter, search
 
 ResponseT = TypeVar("ResponseT", bound=Record)
 RUN_DIRECTORY_NAME = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
@@ -144,6 +145,15 @@ class ReadSamples(Query[Samples]):
                 if lines := text.split("\n")[:-1]:  # The newest may be half written.
                     return Samples(span=span, step=step, lines=lines)
         return Samples(span=span)
+
+
+class FindRollouts(Query[FoundRollouts]):
+    """Asks a run directory for stored completions."""
+
+    wanted: RolloutFilter
+
+    def execute(self, location: Path) -> FoundRollouts:
+        return search(RunDirectory(location).rollouts, self.wanted)
 
 
 class LogWindow(Record):
@@ -299,6 +309,7 @@ _QUERY_CLASSES: list[type[Query[Any]]] = [
     FindModel,
     ListCheckpoints,
     ReadSamples,
+    FindRollouts,
     FindLines,
     ReadTail,
     ReadCurves,

@@ -43,9 +43,9 @@ class RolloutFilter(Record):
     """Which completions to find. A field that is None matches all."""
 
     split: Split | None = None
-    step: int | None = None
+    step: int | None = Field(default=None, ge=0, lt=2**63)
     source: str | None = None
-    row_id: int | None = None
+    row_id: int | None = Field(default=None, ge=0, lt=2**63)
     text: str | None = Field(default=None, description="It must be in the prompt, the completion or the messages.")
     order: Order = "newest"
     limit: int = Field(default=10, ge=1, le=MAX_ROWS)

@@ -19,8 +19,10 @@ from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer.queries import ReadCurves
+from nrl_trainer.stored_rollouts.rows import GeneratedRows
 from tests.support.common import manifest, spec, tiny_run, write_manifest
 from tests.support.plugin.stored_runs import StandIn, attempt, write_checkpoint
+from tests.support.stored_rollouts import episode, group, step_rows, store
 from tests.support.ui.run_directories import MARKUP, finished_run
 
 TABS = ("Curves", "Time", "Attempts", "Checkpoints", "Samples", "Logs", "Spec")
@@ -47,6 +49,17 @@ def test_a_run_directory_opens_with_every_tab(pages, no_cluster, tmp_path):
     assert page.draw(view="Samples").lines("passage") == ["2+2?", "4", MARKUP]
     assert page.draw(view="Logs").app.code[0].value == f"Step 1\n{MARKUP}"
     assert "secret" not in page.draw(view="Spec").app.code[0].value
+
+
+def test_the_samples_tab_searches_all_completions(pages, no_cluster, tmp_path):
+    directory = finished_run(tmp_path / "runs/a")
+    groups = [group(7, [episode(MARKUP, -1)])]
+    store(directory, step_rows(1), GeneratedRows(2, "train", groups, groups), step_rows(3))
+    page = pages("run", run=str(directory.path))
+    assert page.draw(view="Samples", order="The worst").lines("passage")[:3] == ["question 7", "7", MARKUP]
+    page.draw(view="Samples", order=None, row=1, search="-1-0")
+    assert page.lines("passage") == ["question 1", "1", "train 1-1-0", "train 3-1-0"]
+    assert "no completion of a matches" in page.draw(view="Samples", search="nothing").lines("quiet")[-1]
 
 
 @pytest.mark.parametrize("damage", [".nrl/run.yaml", "metrics.jsonl", "samples/step-20.jsonl", "logs/attempt-1.json"])

@@ -111,4 +111,4 @@ def test_samples_show_parts_sources_and_a_workflows_turns(cluster, nrl):
     ]
     assert json.loads(nrl("samples", "demo", "-o", "json")[1])[0]["messages"] == turns
     assert "sft runs sft, which samples no completions" in nrl("samples", "sft")[2]
-    assert "measure only evaluates" in nrl("samples", "measure")[2]
+    assert "measure has stored no completions so far" in nrl("samples", "measure")[2]
