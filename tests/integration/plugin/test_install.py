@@ -56,6 +56,7 @@ def test_a_bare_install_is_light_and_kubectl_finds_it(source, wheel, repository,
     programs = install(tmp_path / "env", wheel if source == "wheel" else f"git+file://{repository}")
     monkeypatch.chdir(tmp_path)
     assert not any(succeeds(programs / "python", "-c", f"import {name}") for name in ("torch", "ray", "kopf"))
+    assert run(programs / "python", "-I", "-c", "import nrl; print(nrl.Client.__name__)").strip() == "Client"
 
     tools.clients()
     kubectl = shutil.which("kubectl")

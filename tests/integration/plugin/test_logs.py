@@ -21,6 +21,7 @@ from nrl_operator.logs import LogForwarder
 from nrl_operator.reporter.log_copy import LogCopy
 from nrl_operator.transfer import log_index
 from nrl_operator.transfer.queries import FindLines
+from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import PROGRAM
 from tests.support.plugin.stored_runs import StandIn, attempt
 
@@ -121,3 +122,18 @@ def test_what_cannot_be_shown_is_said(tmp_path, monkeypatch, nrl):
     assert "have no roles" in nrl("logs", "demo", "--role=trainer")[2]
     for flag in ("--since=5", "--since=1d", "--since=-1s", "--role=all", "--tail=-2", "--attempt=0"):
         assert nrl("logs", "demo", flag)[0] == 2
+
+
+@pytest.mark.slow
+def test_a_services_output_comes_from_its_pods(tmp_path, monkeypatch, nrl):
+    cluster = StandIn(tmp_path, monkeypatch)
+    cluster.run(phase="Running", spec={"services": [SANDBOX]})
+    assert "did you mean sandbox" in nrl("logs", "demo", "--service=sandbx")[2]
+    assert "sandbox has no pod now" in nrl("logs", "demo", "--service=sandbox")[2]
+    labels = {"nrl.dev/uid": cluster["rlrun"][0]["metadata"]["uid"], "nrl.dev/service": "sandbox"}
+    cluster.set(pod=[{"metadata": {"name": "p", "namespace": "default", "labels": labels}}], logs="ran \x1b[2J")
+    code, out, _ = nrl("logs", "demo", "--service=sandbox", "--tail=5")
+    assert code == 0
+    assert out.startswith("ran ")
+    assert "\x1b" not in out
+    assert {"logs", "--tail=5"} <= set(cluster["calls"][-1].split())

@@ -18,6 +18,8 @@ from tests.support.plugin.stored_runs import StandIn
 PATH = "/workspace/runs/old-0123abcd"
 RESUMES = {"resumeFrom": {"path": f"{PATH}/checkpoints/step-2"}}
 
+FROM_RUN = {"model": {"fromRun": {"name": "old"}}}
+
 
 def run(name, phase, spec=None, **status):
     metadata = {"namespace": "other", "name": name, "uid": "0123abcd-1"}
@@ -39,6 +41,11 @@ def run(name, phase, spec=None, **status):
         ([run("successor", "Running", RESUMES, checkpoints=[{"step": 2}])], True, 9999, None),
         ([run("successor", "Failed", RESUMES)], True, 9999, None),
         ([run("successor", "Running", {"model": {"name": f"{PATH}/model"}}, checkpoints=[{}])], True, 9999, "needs it"),
+        ([run("old", "Suspended")], True, 9999, "stopped"),
+        ([run("old", "Succeeded"), run("next", "Pending", FROM_RUN)], True, 9999, "other/next needs it"),
+        ([run("next", "Starting", FROM_RUN, sourceDirectory=PATH)], True, 9999, "other/next needs it"),
+        ([run("next", "Starting", FROM_RUN, sourceDirectory="/workspace/runs/old-99999999")], True, 9999, None),
+        ([run("next", "Running", FROM_RUN, sourceDirectory=PATH, checkpoints=[{"step": 0}])], True, 9999, None),
     ],
 )
 def test_what_stays(runs, has_all_namespaces, idle, reason):
@@ -79,6 +86,22 @@ def test_only_what_is_confirmed_goes(cluster, nrl, monkeypatch):
     assert "a namespace that you cannot list" in nrl("prune")[1]
     assert left(cluster) == ["done", "notes", "theirs"]
     assert cluster["pod"] == []
+
+
+@pytest.mark.slow
+def test_a_run_learns_that_its_directory_is_gone(cluster, nrl):
+    pruned = cluster.run("done").path.name
+    cluster.run("kept")
+    assert nrl("prune", pruned, "--yes")[0] == 0
+    assert [run["metadata"].get("annotations") for run in cluster["rlrun"]] == [{"nrl.dev/pruned": "true"}, None]
+
+
+def test_the_directory_of_a_replaced_run_may_go_at_once():
+    successor = run("new", "Running")
+    successor["metadata"]["annotations"] = {"nrl.dev/replaced": "old-0123abcd,old-11111111"}
+    inventory = RunInventory([successor], True)
+    assert inventory.reason_to_keep(RunFolder(name="old-0123abcd", size=1, idle_seconds=0)) is None
+    assert "may be in use" in inventory.reason_to_keep(RunFolder(name="old-22222222", size=1, idle_seconds=0))
 
 
 def test_a_run_that_comes_to_need_it_before_the_answer_saves_it(cluster, nrl):

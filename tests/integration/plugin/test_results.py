@@ -112,15 +112,17 @@ def test_checkpoints_are_listed_and_chosen(cluster, nrl):
 
 def test_the_checkpoint_that_is_being_downloaded_outlasts_the_runs_pruning(cluster, nrl, monkeypatch):
     directory = cluster.run()
-    write_checkpoint(directory, 1, {"x": b"1"})
+    write_checkpoint(directory, 1, {"x": b"1"}, reward=0.25)
 
     def while_the_run_goes_on(_, entry, target):
-        write_checkpoint(directory, 2, {"x": b"2"})
+        write_checkpoint(directory, 2, {"x": b"2"}, reward=0.5)
         directory.checkpoints.prune(Checkpoints(keep=1))
         target.write_bytes(Path(entry.path, "x").read_bytes())
 
     monkeypatch.setattr(Downloader, "checkpoint", while_the_run_goes_on)
-    assert nrl("download", "demo", "--checkpoint", "latest")[0] == 0
+    code, _, err = nrl("download", "demo", "--checkpoint", "latest")
+    assert code == 0
+    assert "This is step 1 of demo, whose reward is 0.25" in err
     assert Path("demo-step-1").read_bytes() == b"1"
 
 

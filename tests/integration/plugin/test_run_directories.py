@@ -9,7 +9,7 @@ import nrl as client
 from nrl_api.storage import fs
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
-from tests.support.common import spec
+from tests.support.common import manifest, spec, write_manifest
 from tests.support.plugin.stored_runs import StandIn, export, write_checkpoint
 
 NAME = "gone-0123abcd"
@@ -78,6 +78,15 @@ def test_without_any_run_the_claim_must_be_named(nrl, cluster):
     assert "no run directory gone-99999999 in the claim work" in nrl("logs", "gone-99999999", "--claim=work")[2]
     assert cluster["rlrun"] == []
     assert cluster["pod"] == []
+
+
+@pytest.mark.slow
+def test_a_run_is_launched_from_a_directory(nrl, cluster):
+    cluster.run("other")
+    file = write_manifest(cluster.out / "run.yaml", manifest("next", data={"eval": [{"path": "org/held"}]}))
+    code, _, err = nrl("launch", "-f", file, "--from", f"{NAME}@best")
+    assert code == 0, err
+    assert cluster["rlrun"][-1]["spec"]["resumeFrom"]["path"].endswith(f"/runs/{NAME}/checkpoints/step-1")
 
 
 @pytest.mark.parametrize(

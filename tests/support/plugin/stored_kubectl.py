@@ -58,6 +58,13 @@ def delete(kind, name):
     save()
 
 
+def annotate(kind, name, annotation):
+    (item,) = (item for item in of_kind(kind) if item["metadata"]["name"] == name)
+    key, value = annotation.split("=")
+    item["metadata"].setdefault("annotations", {})[key] = value
+    save()
+
+
 def execute(name):
     """`faults` has an entry for each exec that runs `transfer send`."""
     if not (pod := next((pod for pod in state["pod"] if pod["metadata"]["name"] == name), None)):
@@ -91,4 +98,4 @@ if any(text in state["calls"][-1] for text in state["forbidden"]):
 elif verb in ("version", "logs"):
     print(state.get(verb, "{}"))
 else:
-    {"get": get, "create": create, "delete": delete, "exec": execute}[verb](*words)
+    {"get": get, "create": create, "delete": delete, "annotate": annotate, "exec": execute}[verb](*words)

@@ -1,5 +1,6 @@
 """What the docs and the skill tell people to type must exist."""
 
+import inspect
 import re
 import shlex
 
@@ -9,6 +10,7 @@ import yaml
 
 from kubectl_nrl.completion import flags_of
 from kubectl_nrl.main import app, normalized
+from nrl import Client, Run
 from tests.support.common import CHECKOUT
 
 SKILL = CHECKOUT / "skills/launch-rlrun/SKILL.md"
@@ -77,3 +79,20 @@ def test_agents_are_pointed_to_files_that_exist():
     links = re.findall(r"\]\((.+?)\)", (CHECKOUT / "AGENTS.md").read_text())
     assert [CHECKOUT / link for link in links] == [CHECKOUT / "CONTRIBUTING.md", SKILL]
     assert all((CHECKOUT / link).is_file() for link in links)
+
+
+def test_both_stages_on_their_page_are_valid(nrl, tmp_path):
+    (text,) = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/sft-then-rl.md").read_text(), re.DOTALL)
+    for name, document in zip(("sft", "grpo"), text.split("---\n"), strict=True):
+        (tmp_path / "run.yaml").write_text(document)
+        assert nrl("validate", "-f", tmp_path / "run.yaml", "-o", "name") == (0, f"rlrun.nrl.dev/{name}\n", "")
+
+
+def test_the_clients_page_has_each_method_with_its_parameters():
+    page = (CHECKOUT / "docs/python.md").read_text()
+    for owner in (Client, Run):
+        for name, method in inspect.getmembers(owner, inspect.isfunction):
+            if not name.startswith("_"):
+                (documented,) = re.findall(rf"\| (?:`\w+\([^`]*`, )*`{name}\(([^`]*)\)`", page)
+                parameters = [parameter.partition("=")[0] for parameter in documented.split(", ") if parameter]
+                assert parameters == list(inspect.signature(method).parameters)[1:]
