@@ -18,11 +18,12 @@ from nrl_api.spec.training import Lora
 from nrl_api.storage import dcp_reader, fs
 from nrl_api.storage.checkpoints import METADATA, StoredCheckpoint
 from nrl_trainer.hub import weight_files
-from nrl_trainer.hub.weight_files import HEAD, WeightFileReader
+from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.models import architecture, lora, model_config, pretrained
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.model_config import LoadOptions
 from nrl_trainer.resuming.trained_run import TrainedRun
+from nrl_trainer.weights.untrained import untrained_names
 
 _MAX_FILE_BYTES = 10**9  # A file's weights are in memory together.
 _ADAPTER = "adapter"
@@ -48,7 +49,7 @@ def write_model(run: TrainedRun, stored: StoredCheckpoint, folder: Path, dtype: 
                 _save(adapter, folder / _ADAPTER / "adapter_model.safetensors", folder)
                 weights = _merged(base, adapter, model.lora, config)
             else:
-                weights = _with_untrained(base, weights)
+                weights = _with_untrained(base, weights, config)
         _write_weight_files(((name, _in_precision(weight, dtype)) for name, weight in weights), folder)
     return dtype
 
@@ -91,15 +92,14 @@ def _read_weights(stored: StoredCheckpoint) -> NamedWeights:
         yield weight.name, whole
 
 
-def _with_untrained(base: WeightFileReader, trained: NamedWeights) -> NamedWeights:
-    """Adds the weights that the trainer never loads, such as a vision tower's. A tied output layer's would be stale."""
+def _with_untrained(base: WeightFileReader, trained: NamedWeights, config: Any) -> NamedWeights:
+    """Adds the weights that the trainer never loads, such as a vision tower's."""
     trained_names = set()
     for name, weight in trained:
         trained_names.add(name)
         yield name, weight
-    for name in base.shapes():
-        if name not in trained_names and not name.endswith(HEAD):
-            yield name, base.read_whole(name)
+    for name in sorted(untrained_names(base, trained_names, config)):
+        yield name, base.read_whole(name)
 
 
 def _merged(base: WeightFileReader, adapter: dict[str, Tensor], settings: Lora, config: Any) -> NamedWeights:

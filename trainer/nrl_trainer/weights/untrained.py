@@ -4,7 +4,7 @@ An export copies them from the model's files.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,26 +20,30 @@ from nrl_trainer.weights.sender import merged_over_ranks
 from nrl_trainer.weights.shards import Shard
 
 GetShards = Callable[[], list[Shard]]
+_FURTHER_LAYERS_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
 @contextmanager
 def with_untrained_weights(get_shards: GetShards, model_path: str, hf_config: Any) -> Iterator[GetShards]:
     """Yields a function that returns the trained shards and the untrained ones. All ranks call this together."""
+    trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})
     with weight_files.opened(Path(model_path)) as files:
-        if is_multimodal(hf_config):
-            trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})
-            # An output layer that is not among the trained weights is tied to the embedding, and its copy is stale.
-            names = {name for name in files.shapes() if name not in trained_names and not name.endswith(HEAD)}
-        else:
-            names = {name for name in files.shapes() if _predicts_further_tokens(name, hf_config)}
-        untrained = _whole_shards(files, names)
+        untrained = _whole_shards(files, untrained_names(files, trained_names, hf_config))
         yield lambda: get_shards() + untrained
+
+
+def untrained_names(files: WeightFileReader, trained_names: Collection[str], hf_config: Any) -> set[str]:
+    """Returns the tensors of the files that an export must copy."""
+    if is_multimodal(hf_config):
+        # An output layer that is not among the trained weights is tied to the embedding, and its copy is stale.
+        return {name for name in files.shapes() if name not in trained_names and not name.endswith(HEAD)}
+    return {name for name in files.shapes() if _predicts_further_tokens(name, hf_config)}
 
 
 def _predicts_further_tokens(name: str, hf_config: Any) -> bool:
     """Whether the weight is for multi-token prediction. DeepSeek and GLM number those layers on from the last."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    has_such_layers = getattr(hf_config, "num_nextn_predict_layers", 0) or getattr(hf_config, "num_mtp_layers", 0)
+    has_such_layers = any(getattr(hf_config, key, 0) for key in _FURTHER_LAYERS_KEYS)
     return name.startswith("mtp.") or bool(has_such_layers and layer and int(layer[1]) >= hf_config.num_hidden_layers)
 
 
