@@ -28,7 +28,8 @@ def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Pha
     """Returns the phase and the message of an attempt that waits for its pods, or None if they are ready."""
     live_pods = [pod for pod in observed.pods if not pod.gone]
     live_pods.sort(key=lambda pod: (pod.scheduled, pod.role, pod.name))
-    ready_roles = [pod.role for pod in live_pods if pod.ready]
+    # A pod under notice is about to be deleted, and a job that was given to it would count that as a fault.
+    ready_roles = [pod.role for pod in live_pods if pod.ready and not observed.node_notice(pod)]
     has_enough = all(ready_roles.count(role) >= count for role, count in needed_pods(spec, attempt).items())
     old_pods_remain = any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
     if has_enough and not old_pods_remain:

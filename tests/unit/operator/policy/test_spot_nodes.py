@@ -17,6 +17,7 @@ from tests.support.operator.situations import (
     NO_RETRIES,
     NOW,
     PREFLIGHT_POD,
+    READY,
     RUNNING,
     SILENT,
     STOP,
@@ -109,6 +110,13 @@ def test_a_notice_makes_the_pod_leave_and_the_run_save(pod):
     assert status.attempts[-1].cause == "Preempted"
     assert status.attempts[-1].message.endswith("has the taint karpenter.sh/disrupted. Stopped after step 3")
     assert status.retries.infrastructure == 0
+
+
+def test_a_pod_under_notice_gets_no_job():
+    assert decide(READY).status.attempts[-1].head
+    decision = decide_with(READY, nodes={WORKER.node: UNDER_NOTICE})
+    assert action_type(decision) is VacateNodes
+    assert decision.status.attempts[-1].head is None
 
 
 SHUT_DOWN = replace(restarted(WORKER), ended=True, ready=False, problem="Terminated")

@@ -244,10 +244,10 @@ class Run(RuleBasedStateMachine):
         self.reconcile("works" if seen else "is away")
         self.pass_time(ticks)
 
-    @rule(ticks=TICKS)
-    def a_trainer_runs_out_of_memory(self, ticks):
-        """It has a rule of its own, since the last one seldom hits a trainer at work with this."""
-        self.a_pod_is_lost("trainer", "OOMKilled", True, [*ticks, "works"])
+    @rule(how=st.sampled_from(["node dies", "OOMKilled"]), ticks=TICKS)
+    def a_trainer_is_lost(self, how, ticks):
+        """It has a rule of its own, since the last one seldom hits a trainer and leaves time to find the cause."""
+        self.a_pod_is_lost("trainer", how, True, [*ticks, *["works"] * 8])
 
     @rule(seconds=st.sampled_from([0, 30, 900]), ticks=TICKS)
     def kueue_preempts(self, seconds, ticks):
@@ -299,8 +299,12 @@ class Run(RuleBasedStateMachine):
         self.edit(stopped, suspend=True)
         self.edit(ticks, suspend=False, seed=seed)
 
-    @rule(ticks=TICKS)
-    def the_user_resumes_an_ended_run(self, ticks):
+    @rule(waiting=st.sampled_from([0, 30]), ticks=TICKS)
+    def the_user_resumes_an_ended_run(self, waiting, ticks):
+        for _ in range(waiting):
+            if self.status.phase is not Phase.RUNNING:
+                break
+            self.pass_time(["works"])
         if self.status.phase and self.status.phase.ended:
             self.harms += 1  # Pods that it has kept may have been harmed while idle.
             self.edit(ticks, suspend=False, resumes=self.fields.get("resumes", 0) + 1)
