@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import cache
 from typing import get_args
 
+import hypothesis
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -360,7 +361,6 @@ class Run(RuleBasedStateMachine):
 @pytest.mark.integration
 def test_what_holds_through_any_faults():
     REACHED.clear()
-    run_state_machine_as_test(Run, settings=settings(max_examples=500, stateful_step_count=20))
     # Or a change to the simulation could leave it checking nothing.
     milestones = [*Phase, *AttemptStage, *(set(get_args(Action)) - {DeleteRun, RestoreToken})]
     milestones += ["same cluster", "new cluster", "back-off", "fifth attempt", "KeyReplaced"]
@@ -376,4 +376,11 @@ def test_what_holds_through_any_faults():
     ]
     milestones += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended", "gave back", "requeued"]
     milestones += ["resumed after Succeeded", "resumed after Failed", "resumed on the same pods"]
+    # Hypothesis draws on the constants of all imported code, so any edit changes the examples. Hence more rounds.
+    for number, example_count in enumerate([500, 250, 250, 250, 250]):
+        run_state_machine_as_test(
+            hypothesis.seed(number)(Run), settings=settings(max_examples=example_count, stateful_step_count=20)
+        )
+        if all(REACHED[milestone] for milestone in milestones):
+            break
     assert [milestone for milestone in milestones if not REACHED[milestone]] == []
