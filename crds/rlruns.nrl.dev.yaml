@@ -203,6 +203,7 @@ spec:
                     - distill
                     - sft
                     - dpo
+                    - reward-model
                     type: string
                     default: grpo
                     description: The algorithm's preset. The defaults of the other fields are those of `grpo`.
@@ -222,7 +223,7 @@ spec:
                     maxLength: 200
                     pattern: ^(clipped|sequence-clipped|cispo|reinforce|likelihood|sigmoid|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
                     description: 'The loss: `clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and
-                      `sigmoid` for dpo; or `module:function`.'
+                      `sigmoid` for dpo and reward-model; or `module:function`.'
                   aggregation:
                     type: string
                     maxLength: 200
@@ -454,7 +455,7 @@ spec:
                     type: number
                     maximum: 0.5
                     minimum: 0
-                    description: The share of DPO's pairs that are assumed to be labelled the wrong way round.
+                    description: The share of preference pairs that are assumed to be labelled the wrong way round.
                 x-kubernetes-validations:
                 - rule: '!((self.?groupSize.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo", "distill"]))'
@@ -529,8 +530,8 @@ spec:
                 - rule: '!((self.?beta.hasValue()) && !(self.?name.orValue("") in ["dpo"]))'
                   message: is only for dpo
                   fieldPath: .beta
-                - rule: '!((self.?labelSmoothing.hasValue()) && !(self.?name.orValue("") in ["dpo"]))'
-                  message: is only for dpo
+                - rule: '!((self.?labelSmoothing.hasValue()) && !(self.?name.orValue("") in ["dpo", "reward-model"]))'
+                  message: is only for dpo or reward-model
                   fieldPath: .labelSmoothing
                 - rule: '!((self.?clip.hasValue()) && ((self.?loss.orValue("") in ["reinforce"]) || (!(self.?loss.hasValue())
                     && (self.?name.orValue("") in ["rloo"]))))'
@@ -570,14 +571,14 @@ spec:
                   message: needs a share, which is 0 in this preset
                   fieldPath: .overlongPenalty
                 - rule: '!((self.?loss.orValue("") in ["clipped", "sequence-clipped", "cispo", "reinforce"]) && (self.?name.orValue("")
-                    in ["sft", "dpo"]))'
+                    in ["sft", "dpo", "reward-model"]))'
                   message: is only for an RL algorithm
                   fieldPath: .loss
                 - rule: '!((self.?loss.orValue("") in ["likelihood"]) && (self.?name.orValue("sft") != "sft"))'
                   message: likelihood is only for sft
                   fieldPath: .loss
-                - rule: '!((self.?loss.orValue("") in ["sigmoid"]) && (self.?name.orValue("dpo") != "dpo"))'
-                  message: sigmoid is only for dpo
+                - rule: '!((self.?loss.orValue("") in ["sigmoid"]) && !(self.?name.orValue("") in ["dpo", "reward-model"]))'
+                  message: sigmoid is only for dpo or reward-model
                   fieldPath: .loss
                 - rule: '!((self.?advantage.orValue("") in ["gae"]) && (self.?name.orValue("ppo") != "ppo"))'
                   message: 'gae needs the critic of name: ppo'
@@ -672,13 +673,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                            description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
                               or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                            description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
                               or rejected_response.
                           images:
                             type: string
@@ -779,13 +780,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                              description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
                                 or in ms-swift's layout to messages or response.
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                              description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
                                 or rejected_response.
                             images:
                               type: string
@@ -825,10 +826,10 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`,
-                                  or `module:function` for your own, which may be plain or async, and written for TRL or for
-                                  verl.'
+                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
+                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
+                                  TRL or for verl.'
                               label:
                                 type: string
                                 maxLength: 63
@@ -879,7 +880,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
+                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
+                                  to the first.
                               prompt:
                                 type: string
                                 minLength: 1
@@ -897,11 +899,11 @@ spec:
                             - name
                             x-kubernetes-validations:
                             - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
-                                "length", "judge"]))'
+                                "length", "reward-model", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
                             - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
-                                "length", "judge"]))'
+                                "length", "reward-model", "judge"]))'
                               message: only for math, regex or module:function; remove it
                               fieldPath: .timeoutSeconds
                             - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
@@ -919,8 +921,8 @@ spec:
                             - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                               message: only for length; remove it
                               fieldPath: .targetTokens
-                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
-                              message: only for judge; remove it
+                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["reward-model", "judge"]))'
+                              message: only for reward-model or judge; remove it
                               fieldPath: .model
                             - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
@@ -1030,13 +1032,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                              description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
                                 or in ms-swift's layout to messages or response.
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                              description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
                                 or rejected_response.
                             images:
                               type: string
@@ -1070,10 +1072,10 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`,
-                                  or `module:function` for your own, which may be plain or async, and written for TRL or for
-                                  verl.'
+                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
+                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
+                                  TRL or for verl.'
                               label:
                                 type: string
                                 maxLength: 63
@@ -1124,7 +1126,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
+                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
+                                  to the first.
                               prompt:
                                 type: string
                                 minLength: 1
@@ -1142,11 +1145,11 @@ spec:
                             - name
                             x-kubernetes-validations:
                             - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
-                                "length", "judge"]))'
+                                "length", "reward-model", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
                             - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
-                                "length", "judge"]))'
+                                "length", "reward-model", "judge"]))'
                               message: only for math, regex or module:function; remove it
                               fieldPath: .timeoutSeconds
                             - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
@@ -1164,8 +1167,8 @@ spec:
                             - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                               message: only for length; remove it
                               fieldPath: .targetTokens
-                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
-                              message: only for judge; remove it
+                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["reward-model", "judge"]))'
+                              message: only for reward-model or judge; remove it
                               fieldPath: .model
                             - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
@@ -1321,13 +1324,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                            description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
                               or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                            description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
                               or rejected_response.
                           images:
                             type: string
@@ -1426,13 +1429,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                            description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
                               or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                            description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
                               or rejected_response.
                           images:
                             type: string
@@ -1535,9 +1538,9 @@ spec:
                     name:
                       type: string
                       maxLength: 200
-                      pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                      description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
-                        for your own, which may be plain or async, and written for TRL or for verl.'
+                      pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                      description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`, `judge`,
+                        or `module:function` for your own, which may be plain or async, and written for TRL or for verl.'
                     label:
                       type: string
                       maxLength: 63
@@ -1586,7 +1589,7 @@ spec:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
+                      description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults to the first.
                     prompt:
                       type: string
                       minLength: 1
@@ -1604,11 +1607,11 @@ spec:
                   - name
                   x-kubernetes-validations:
                   - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format", "length",
-                      "judge"]))'
+                      "reward-model", "judge"]))'
                     message: only for module:function; remove it
                     fieldPath: .args
                   - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format", "length",
-                      "judge"]))'
+                      "reward-model", "judge"]))'
                     message: only for math, regex or module:function; remove it
                     fieldPath: .timeoutSeconds
                   - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
@@ -1626,8 +1629,8 @@ spec:
                   - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                     message: only for length; remove it
                     fieldPath: .targetTokens
-                  - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
-                    message: only for judge; remove it
+                  - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["reward-model", "judge"]))'
+                    message: only for reward-model or judge; remove it
                     fieldPath: .model
                   - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                     message: only for judge; remove it
@@ -1726,7 +1729,7 @@ spec:
                     fieldPath: .engineArgs
                 minItems: 1
                 maxItems: 8
-                description: 'Frozen models: judges, teachers, and those that your reward functions query.'
+                description: 'Frozen models: judges, reward models, teachers, and those that your reward functions query.'
               workflow:
                 type: object
                 properties:
@@ -3931,8 +3934,8 @@ spec:
             - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?framework.hasValue()))'
               message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
               fieldPath: .cluster.rollout
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && ((self.?mode.orValue("") in ["generate"])
-                || (self.?mode.orValue("") in ["learn"])))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && ((self.?mode.orValue("") in
+                ["generate"]) || (self.?mode.orValue("") in ["learn"])))'
               message: generate and learn need an RL algorithm
               fieldPath: .mode
             - rule: '!(((!(self.?entrypoint.hasValue()) && (self.?data.hasValue())) && (self.?mode.orValue("") in ["train",
@@ -3954,13 +3957,15 @@ spec:
             - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && (self.?workflow.hasValue()))'
               message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
               fieldPath: .data.overlong
-            - rule: '!(((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo"])) && !((self.?rewards.hasValue())
-                || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue()
-                && self.data.mixture.all(item, has(item.rewards)))) && !(self.?algorithm.?name.orValue("") in ["distill"]))'
+            - rule: '!(((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))
+                && !((self.?rewards.hasValue()) || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"]))
+                && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item, has(item.rewards)))) && !(self.?algorithm.?name.orValue("")
+                in ["distill"]))'
               message: required for RL, unless a workflow or each source gives its own
               fieldPath: .rewards
-            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && !((self.?rewards.hasValue()) || (self.?workflow.hasValue())))
-                && (self.?data.?eval.hasValue())) && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards))))'
+            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && !((self.?rewards.hasValue())
+                || (self.?workflow.hasValue()))) && (self.?data.?eval.hasValue())) && !(self.?data.?eval.hasValue() && self.data.eval.all(item,
+                has(item.rewards))))'
               message: required for data.eval, unless a workflow or each set gives its own
               fieldPath: .rewards
             - rule: '!((((self.?rewards.hasValue()) && !((self.?mode.orValue("") in ["train", "generate"]) && !(self.?data.?mixture.hasValue()
@@ -3969,202 +3974,206 @@ spec:
                 has(item.rewards))) || (self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards)))))'
               message: would score nothing, since each set has its own in their place; add them to those lists
               fieldPath: .rewards
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!((self.?rewards.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rewards.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rewards
-            - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .workflow
-            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.topP
-            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.topK
-            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.stop
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.storeCompletions
-            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.maxStoredSize
-            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .cluster.rollout
             - rule: '!((self.?training.?routerReplay.orValue(true) != true) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .training.routerReplay
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.engine
             - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.tensorParallel
             - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.weightSync.method
             - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.weightSync.everySteps
             - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.weightSync.bucketSize
             - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]))'
-              message: sft and dpo sample no completions; remove it
+                in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
-                has(item.rewards))))'
-              message: has rewards, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.rewards))))'
+              message: has rewards, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
-                has(item.teacher))))'
-              message: has teacher, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.teacher))))'
+              message: has teacher, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.rewards))))'
-              message: has rewards, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.rewards))))'
+              message: has rewards, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.samples))))'
-              message: has samples, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.samples))))'
+              message: has samples, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.temperature))))'
-              message: has temperature, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.temperature))))'
+              message: has temperature, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.topP))))'
-              message: has topP, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.topP))))'
+              message: has topP, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.topK))))'
-              message: has topK, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.topK))))'
+              message: has topK, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.maxNewTokens))))'
-              message: has maxNewTokens, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.maxNewTokens))))'
+              message: has maxNewTokens, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.passAt))))'
-              message: has passAt, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.passAt))))'
+              message: has passAt, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.passLabel))))'
-              message: has passLabel, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.passLabel))))'
+              message: has passLabel, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.passReward))))'
-              message: has passReward, but sft and dpo sample no completions; remove it
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.passReward))))'
+              message: has passReward, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!((self.?rewards.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rewards.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rewards
-            - rule: '!((self.?workflow.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?workflow.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
-            - rule: '!((self.?rollout.?topP.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?topP.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.topP
-            - rule: '!((self.?rollout.?topK.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?topK.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.topK
-            - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.stop
-            - rule: '!((self.?rollout.?quantization.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+            - rule: '!((self.?rollout.?quantization.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
                 || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) ||
-                ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.storeCompletions
-            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxStoredSize
-            - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .cluster.rollout
             - rule: '!((self.?training.?routerReplay.orValue(true) != true) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .training.routerReplay
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engine
             - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxNewTokens
             - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
+                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.tensorParallel
             - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.method
             - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.everySteps
             - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.bucketSize
             - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
             - rule: '!((self.?algorithm.?groupSize.hasValue()) && (self.?mode.orValue("") in ["learn"]))'
@@ -4204,6 +4213,12 @@ spec:
             - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft"]))'
               message: is SFT itself; remove it
               fieldPath: .warmUp
+            - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["reward-model"]))'
+              message: a reward model predicts no tokens; run sft by itself first
+              fieldPath: .warmUp
+            - rule: '!((self.?model.?lora.hasValue()) && (self.?algorithm.?name.orValue("") in ["reward-model"]))'
+              message: a reward model is trained whole, with its new head; remove it
+              fieldPath: .model.lora
             - rule: '!((self.?evaluation.?run.hasValue()) && !(self.?mode.orValue("") in ["evaluate"]))'
               message: needs the mode evaluate
               fieldPath: .evaluation.run
@@ -4219,7 +4234,7 @@ spec:
               message: must be files or sql in the modes generate and learn
               fieldPath: .buffer.kind
             - rule: '!((self.?buffer.?kind.orValue("") in ["files", "sql"]) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo"]) || (self.?mode.orValue("") in ["evaluate"])))'
+                "dpo", "reward-model"]) || (self.?mode.orValue("") in ["evaluate"])))'
               message: only RL's training completions go to a buffer; remove it
               fieldPath: .buffer.kind
             - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !(((self.?resumeFrom.hasValue())
@@ -4273,19 +4288,19 @@ spec:
                 > 7 ? self.auxiliaryModels[7].tensorParallel : 0)) != 0))'
               message: each pod serves every model, so this must be a multiple of the sum of their tensorParallel
               fieldPath: .cluster.auxiliary.gpus
-            - rule: '!((self.?rewards.hasValue()) && self.rewards.exists(r, r.name == ''judge'' && !(has(self.auxiliaryModels)
+            - rule: '!((self.?rewards.hasValue()) && self.rewards.exists(r, r.name in ["reward-model", "judge"] && !(has(self.auxiliaryModels)
                 && (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))))'
-              message: has a judge whose model is not named in auxiliaryModels
+              message: has a reward whose model is not named in auxiliaryModels
               fieldPath: .rewards
             - rule: '!((self.?data.?mixture.hasValue()) && self.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r,
-                r.name == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name
-                == r.model))))))'
-              message: has a judge whose model is not named in auxiliaryModels
+                r.name in ["reward-model", "judge"] && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m,
+                m.name == r.model))))))'
+              message: has a reward whose model is not named in auxiliaryModels
               fieldPath: .data.mixture
             - rule: '!((self.?data.?eval.hasValue()) && self.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r, r.name
-                == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name ==
-                r.model))))))'
-              message: has a judge whose model is not named in auxiliaryModels
+                in ["reward-model", "judge"] && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m,
+                m.name == r.model))))))'
+              message: has a reward whose model is not named in auxiliaryModels
               fieldPath: .data.eval
             - rule: '!(((((((self.?algorithm.?name.orValue("") in ["distill"]) || (self.?algorithm.?advantage.orValue("")
                 in ["none"])) && !(self.?mode.orValue("") in ["evaluate"])) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,

@@ -90,6 +90,7 @@ class Completion:
     # For each token, how many tokens that filter kept. It is 0 where the engine has not counted them.
     kept_counts: list[int] | None = None
     scores: TokenScores | None = None  # A teacher's, of the tokens that are learned.
+    reward: float | None = None  # It is all that the engine of a reward model returns.
 
     @property
     def num_loss_tokens(self) -> int:

@@ -55,6 +55,13 @@ _DATA = (
     ),
     Setting("rewards", "custom_reward_function.name", "reward_funcs", "data.default.env_name"),
     Setting("rewards[].weight", "", "reward_weights"),
+    Setting(
+        "auxiliaryModels[].model",
+        "reward_model.model.path",
+        "reward_model_name_or_path",
+        "env.reward_model.model_name",
+        "The reward `reward-model` then names that model",
+    ),
 )
 _SAMPLING = (
     Setting("training.batchSize", "data.train_batch_size", "", "grpo.num_prompts_per_step", "It counts prompts"),

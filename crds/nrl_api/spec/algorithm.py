@@ -11,7 +11,7 @@ from nrl_api.schema.base import NO_CRD_DEFAULT, Json, Strict
 from nrl_api.schema.cel import Predicate, ValidationRule, among, cel_rules, differs, enforce, given, unused
 from nrl_api.schema.markers import Changes, Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import CurveName, Text, Word, function_name
-from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, TEACHER_ALONE, Name
+from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PAIRWISE, PRESETS, TEACHER_ALONE, Name
 
 DEFAULT_CAP = 2.0
 ICEPOP_FLOOR = 0.5
@@ -158,7 +158,8 @@ _INAPPLICABLE: tuple[tuple[str, Predicate, str], ...] = (
     *((field, *_only_for(*ONLINE)) for field in _FOR_RL),
     ("aggregation", *_only_for(*ONLINE, "sft")),
     *((field, *_only_for("ppo")) for field in ("gaeLambda", "critic")),
-    *((field, *_only_for("dpo")) for field in ("beta", "labelSmoothing")),
+    ("beta", *_only_for("dpo")),
+    ("labelSmoothing", *_only_for(*PAIRWISE)),
     ("clip", _resolves_to("loss", "reinforce"), "the loss reinforce has no ratio to clip"),
     ("maxRounds", _resolves_to("sampling", "all"), _NEEDS_FILTER),
     ("roundSize", _KEEPS_ALL_GROUPS, _NEEDS_FILTER),
@@ -188,7 +189,9 @@ _RULES = (
     ),
     ValidationRule("loss", among("loss", *_POLICY_LOSSES) & among("name", *OFFLINE), "is only for an RL algorithm"),
     ValidationRule("loss", among("loss", "likelihood") & differs("name", "sft"), "likelihood is only for sft"),
-    ValidationRule("loss", among("loss", "sigmoid") & differs("name", "dpo"), "sigmoid is only for dpo"),
+    ValidationRule(
+        "loss", among("loss", "sigmoid") & ~among("name", *PAIRWISE), f"sigmoid is only for {either(PAIRWISE)}"
+    ),
     ValidationRule(
         "advantage", among("advantage", "gae") & differs("name", "ppo"), "gae needs the critic of name: ppo"
     ),
@@ -228,7 +231,7 @@ class Algorithm(Strict):
     loss: Annotated[Loss, UsedBy.RL_LOSS] = _preset(
         DEFAULT["loss"],
         "The loss: `clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and "
-        "`sigmoid` for dpo; or `module:function`.",
+        "`sigmoid` for dpo and reward-model; or `module:function`.",
     )
     aggregation: Annotated[Aggregation, UsedBy.RL_LOSS] = _preset(
         "token-mean",
@@ -327,7 +330,7 @@ class Algorithm(Strict):
         0.1, "DPO's beta. A higher value keeps the model closer to the reference model.", gt=0, le=1000
     )
     label_smoothing: float = _preset(
-        0.0, "The share of DPO's pairs that are assumed to be labelled the wrong way round.", ge=0, le=0.5
+        0.0, "The share of preference pairs that are assumed to be labelled the wrong way round.", ge=0, le=0.5
     )
 
     rules = cel_rules(_RULES)
@@ -336,6 +339,15 @@ class Algorithm(Strict):
     def is_online(self) -> bool:
         """Whether it learns from completions that it samples, as RL does, and not from a fixed data set."""
         return self.name in ONLINE
+
+    @property
+    def learns_from_pairs(self) -> bool:
+        return self.name in PAIRWISE
+
+    @property
+    def trains_reward_model(self) -> bool:
+        """Whether the model gives a conversation a score, in place of predicting its tokens."""
+        return self.name == "reward-model"
 
     @property
     def has_critic(self) -> bool:

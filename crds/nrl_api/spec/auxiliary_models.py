@@ -1,5 +1,6 @@
 """`spec.auxiliaryModels`, the frozen models of rewards and teachers, and the rules for auxiliary and reward pods."""
 
+import json
 from collections.abc import Callable
 from typing import Literal, Self
 
@@ -19,6 +20,7 @@ from nrl_api.schema.cel import (
     unused,
 )
 from nrl_api.schema.string_types import CurveName, Text, Word
+from nrl_api.spec.rewards import WITH_MODEL
 from nrl_api.spec.teachers import HAS_TEACHER
 
 # Arguments of vLLM that are not the user's to set, and why.
@@ -85,28 +87,28 @@ class AuxiliaryModel(Strict):
         return self
 
 
-_JUDGE_WITHOUT_MODEL = (
-    "r.name == 'judge' && !(has(self.auxiliaryModels)"
+_LACKS_ITS_MODEL = (
+    f"r.name in {json.dumps(WITH_MODEL)} && !(has(self.auxiliaryModels)"
     " && (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))"
 )
 
 
-def _judge_rule(field: str, cel: str, reward_lists: Callable[[Json], list[list[Json]]]) -> ValidationRule:
-    """Returns the rule that each judge in `reward_lists(spec)` has its model in `auxiliaryModels`."""
+def _model_rule(field: str, cel: str, reward_lists: Callable[[Json], list[list[Json]]]) -> ValidationRule:
+    """Returns the rule that each judge and reward model in `reward_lists(spec)` is in `auxiliaryModels`."""
 
     def holds(spec: Json) -> bool:
         names = [model["name"] for model in spec.get("auxiliaryModels", ())]
-        judges = (reward for rewards in reward_lists(spec) for reward in rewards if reward["name"] == "judge")
-        return any(not names or judge.get("model", names[0]) not in names for judge in judges)
+        asking = (reward for rewards in reward_lists(spec) for reward in rewards if reward["name"] in WITH_MODEL)
+        return any(not names or reward.get("model", names[0]) not in names for reward in asking)
 
     return ValidationRule(
-        field, given(field) & Predicate(cel, holds), "has a judge whose model is not named in auxiliaryModels"
+        field, given(field) & Predicate(cel, holds), "has a reward whose model is not named in auxiliaryModels"
     )
 
 
-def _judge_rule_for_data_sets(key: str) -> ValidationRule:
-    cel = f"self.data.{key}.exists(s, has(s.rewards) && s.rewards.exists(r, {_JUDGE_WITHOUT_MODEL}))"
-    return _judge_rule(f"data.{key}", cel, lambda spec: [data_set.get("rewards", []) for data_set in spec["data"][key]])
+def _model_rule_for_data_sets(key: str) -> ValidationRule:
+    cel = f"self.data.{key}.exists(s, has(s.rewards) && s.rewards.exists(r, {_LACKS_ITS_MODEL}))"
+    return _model_rule(f"data.{key}", cel, lambda spec: [data_set.get("rewards", []) for data_set in spec["data"][key]])
 
 
 _HAS_MODELS = given("auxiliaryModels")
@@ -141,6 +143,6 @@ SPEC_RULES = (
         _HAS_MODELS & _HAS_PODS & _GPUS_DO_NOT_DIVIDE,
         "each pod serves every model, so this must be a multiple of the sum of their tensorParallel",
     ),
-    _judge_rule("rewards", f"self.rewards.exists(r, {_JUDGE_WITHOUT_MODEL})", lambda spec: [spec["rewards"]]),
-    *map(_judge_rule_for_data_sets, ("mixture", "eval")),
+    _model_rule("rewards", f"self.rewards.exists(r, {_LACKS_ITS_MODEL})", lambda spec: [spec["rewards"]]),
+    *map(_model_rule_for_data_sets, ("mixture", "eval")),
 )

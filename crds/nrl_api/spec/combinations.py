@@ -31,7 +31,7 @@ _HAS_SCORER = given("rewards", "workflow")
 _DISTILLS = among("algorithm.name", "distill")
 _HAS_CHECKPOINT = given("resumeFrom", "evaluation.run", "model.fromRun")
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
-_NO_COMPLETIONS = "sft and dpo sample no completions; remove it"
+_NO_COMPLETIONS = "sft, dpo and reward-model sample no completions; remove it"
 
 
 def validation_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
@@ -122,6 +122,9 @@ def _training_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
         yield ValidationRule(feature, given(feature) & ~given(data_set), f"needs {data_set}")
         yield unused(data_set, ~given(feature), f"needs {feature}")
     yield unused("warmUp", among("algorithm.name", "sft"), "is SFT itself; remove it")
+    trains_reward_model = among("algorithm.name", "reward-model")
+    yield unused("warmUp", trains_reward_model, "a reward model predicts no tokens; run sft by itself first")
+    yield unused("model.lora", trains_reward_model, "a reward model is trained whole, with its new head; remove it")
 
 
 def _evaluation_rules() -> Iterator[ValidationRule]:

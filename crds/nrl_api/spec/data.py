@@ -76,12 +76,12 @@ class Columns(Strict):
     )
     chosen: Text | None = Field(
         default=None,
-        description="The column of DPO's preferred completions. Defaults to chosen or chosen_messages, or in "
+        description="The column of the pairs' preferred completions. Defaults to chosen or chosen_messages, or in "
         "ms-swift's layout to messages or response.",
     )
     rejected: Text | None = Field(
         default=None,
-        description="The column of DPO's rejected completions. Defaults to rejected, rejected_messages or "
+        description="The column of the pairs' rejected completions. Defaults to rejected, rejected_messages or "
         "rejected_response.",
     )
     images: Text | None = Field(

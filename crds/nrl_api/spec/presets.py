@@ -3,8 +3,11 @@
 from typing import Any, Literal, get_args
 
 Json = dict[str, Any]  # Importing it from `schema.base` would make the plugin load pydantic as it starts.
-Name = Literal["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "distill", "sft", "dpo"]
-OFFLINE: tuple[str, ...] = ("sft", "dpo")
+Name = Literal[
+    "grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "distill", "sft", "dpo", "reward-model"
+]
+PAIRWISE: tuple[str, ...] = ("dpo", "reward-model")
+OFFLINE: tuple[str, ...] = ("sft", *PAIRWISE)
 ONLINE: tuple[str, ...] = tuple(name for name in get_args(Name) if name not in OFFLINE)
 
 _KL_IN_REWARD: Json = {"estimator": "k1", "inReward": True}
@@ -29,4 +32,5 @@ PRESETS: dict[str, Json] = {
     "distill": {},  # Besides its teacher. Without rewards, it has `TEACHER_ALONE`.
     "sft": {"loss": "likelihood"},
     "dpo": {"loss": "sigmoid"},
+    "reward-model": {"loss": "sigmoid"},
 }

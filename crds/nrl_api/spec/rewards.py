@@ -10,7 +10,8 @@ from nrl_api.schema.base import Strict
 from nrl_api.schema.cel import ValidationRule, among, cel_rules, enforce, given, unused
 from nrl_api.schema.string_types import CurveName, Passage, Text, function_name
 
-BUILT_IN = ("math", "exact", "regex", "format", "length", "judge")
+WITH_MODEL = ("reward-model", "judge")  # These ask one of `auxiliaryModels`.
+BUILT_IN = ("math", "exact", "regex", "format", "length", *WITH_MODEL)
 _USER_FUNCTION = "module:function"
 _KINDS_BY_FIELD = {
     "args": (_USER_FUNCTION,),
@@ -20,7 +21,7 @@ _KINDS_BY_FIELD = {
     "thinkTag": ("format",),
     "answerTag": ("format",),
     "targetTokens": ("length",),
-    "model": ("judge",),
+    "model": WITH_MODEL,
     "prompt": ("judge",),
     "maxScore": ("judge",),
 }
@@ -46,7 +47,7 @@ class Reward(Strict):
     """One reward function, with its weight and its settings."""
 
     name: Annotated[str, function_name(*BUILT_IN)] = Field(
-        description="The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`, or "
+        description="The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`, `judge`, or "
         "`module:function` for your own, which may be plain or async, and written for TRL or for verl."
     )
     label: CurveName | None = Field(
@@ -86,7 +87,8 @@ class Reward(Strict):
         description="The length of a completion that `length` scores highest. Defaults to 0.",
     )
     model: CurveName | None = Field(
-        default=None, description="The one of `auxiliaryModels` that `judge` queries. Defaults to the first."
+        default=None,
+        description="The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults to the first.",
     )
     prompt: Passage | None = Field(
         default=None,

@@ -62,7 +62,7 @@ class Spec(Strict):
         default=None,
         min_length=1,
         max_length=MAX_MODELS,
-        description="Frozen models: judges, teachers, and those that your reward functions query.",
+        description="Frozen models: judges, reward models, teachers, and those that your reward functions query.",
     )
     workflow: Annotated[Workflow | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None, description="A function of yours that runs a multi-turn episode in place of a single completion."
@@ -339,6 +339,17 @@ class TrainingSpec(Spec):
         """The names of the auxiliary models that the policy is distilled from."""
         names = [self.algorithm.teacher, *(source.teacher for source in self.data.mixture or ())]
         return {name for name in names if name}
+
+    @property
+    def reward_models(self) -> set[str]:
+        """The names of the auxiliary models that a reward of the kind `reward-model` queries."""
+        rewards = (reward for rewards in self.reward_lists.values() for reward in rewards)
+        return {self.model_of(reward) for reward in rewards if reward.name == "reward-model"}
+
+    def model_of(self, reward: Reward) -> str:
+        """Returns the name of the auxiliary model that a judge or a reward model queries."""
+        assert self.auxiliary_models, "a spec without them is refused"
+        return reward.model or self.auxiliary_models[0].name
 
     def teacher_of(self, data_field: str) -> str | None:
         """Returns the name of the teacher for the rows of `spec.data.<data_field>`, if they have one."""

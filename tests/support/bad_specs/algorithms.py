@@ -5,7 +5,7 @@ SET = {"path": "org/data"}
 FILES = {"buffer": {"kind": "files", "path": "/workspace/buffer"}}
 EVALUATE = {"mode": "evaluate", "data": {"eval": [SET]}}
 LEARN = FILES | {"mode": "learn", "data": None, "rewards": None}
-NO_COMPLETIONS = "sft and dpo sample no completions"
+NO_COMPLETIONS = "sft, dpo and reward-model sample no completions"
 
 
 def _algorithm(field, words, **fields):
@@ -50,6 +50,13 @@ BAD_SPECS = [
     ({"data": {"warmUp": SET}}, "spec.data.warmUp", "needs warmUp"),
     (SFT | {"warmUp": {"steps": 2}, "data": {"warmUp": SET}}, "spec.warmUp", "is SFT itself"),
     ({"algorithm": {"name": "dpo"}}, "spec.rewards", NO_COMPLETIONS),
+    ({"algorithm": {"name": "reward-model"}}, "spec.rewards", NO_COMPLETIONS),
+    (
+        {"algorithm": {"name": "reward-model"}, "rewards": None, "model": {"lora": {}}},
+        "spec.model.lora",
+        "its new head",
+    ),
+    _algorithm("beta", "only for dpo", name="reward-model", beta=0.2),
     (SFT | {"rollout": {"temperature": 0.5}}, "spec.rollout.temperature", NO_COMPLETIONS),
     (SFT | {"cluster": {"rollout": {"replicas": 1}}}, "spec.cluster.rollout", NO_COMPLETIONS),
     (SFT | {"data": {"eval": [SET | {"samples": 4}]}}, "spec.data.eval", NO_COMPLETIONS),

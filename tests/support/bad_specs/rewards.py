@@ -29,6 +29,7 @@ BAD_SPECS = [
     ({"rewards": _TWICE}, "spec.rewards", "its own label"),
     ({"data": {"eval": [{"path": "a/b", "rewards": _TWICE}]}}, "spec.data.eval[0].rewards", "its own label"),
     ({"rewards": [JUDGE]}, "spec.rewards", "not named in auxiliaryModels"),
+    (_reward(name="reward-model"), "spec.rewards", "not named in auxiliaryModels"),
     (_judged() | {"rewards": [JUDGE | {"model": "other"}]}, "spec.rewards", "not named in auxiliaryModels"),
     ({"data": {"eval": [{"path": "a/b", "rewards": [JUDGE]}]}}, "spec.data.eval", "not named in auxiliaryModels"),
     (_judged() | {"auxiliaryModels": [TEACHER, TEACHER]}, "spec.auxiliaryModels", "its own name"),

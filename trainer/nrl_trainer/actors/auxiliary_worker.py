@@ -48,12 +48,14 @@ class AuxiliaryModelWorker(EngineWorker):
             group_by_group=not gpu,
             load_options=settings.load_options,
             max_scored_top_k=settings.teacher_top_k,
+            is_reward_model=settings.is_reward_model,
         )
         with settings.relabel_errors():
             self.start(config, [], threads)
             from nrl_trainer.models.pretrained import read_tokenizer
 
             self._chat = settings.chat(read_tokenizer(settings.source, info.path))
+        self._pad_token = config.read_hf_config().pad_token_id if settings.is_reward_model else None
         self._decoder = CompletionDecoder(self._chat.tokenizer, info.stop_tokens)
         self._settings = settings
         self._max_prompt_tokens = info.max_prompt_tokens
@@ -79,8 +81,8 @@ class AuxiliaryModelWorker(EngineWorker):
         return [AuxiliaryResponse(error=error) if error else self._decode(next(completions)) for error in errors]
 
     def _decode(self, completion: Completion) -> AuxiliaryResponse:
-        if completion.scores:
-            return AuxiliaryResponse(scores=completion.scores)
+        if completion.scores or completion.reward is not None:
+            return AuxiliaryResponse(scores=completion.scores, reward=completion.reward)
         return AuxiliaryResponse(self._decoder.text(completion.tokens), completion.truncated)
 
     def _encode(self, request: AnyRequest) -> Request | str:
@@ -92,15 +94,23 @@ class AuxiliaryModelWorker(EngineWorker):
                 f"it has {len(request.prompt)} tokens with its prompt, and {field} allows {limit}; raise that"
             )
             return request if len(request.prompt) <= limit else length_error
+        name = self._settings.model.name
+        if self._settings.is_reward_model and not request.asks_for_reward:
+            return f"{name} is a reward model, which writes no text"
+        if not all(isinstance(message["content"], str) for message in request.messages):
+            return f"{name} reads only text, and a message has other parts"
         try:
             messages = [
                 message | {"content": self._chat.truncate_if_huge(message["content"], limit)}
                 for message in request.messages
             ]
-            tokens = encode_messages(self._chat, messages)
+            tokens = encode_messages(self._chat, messages, is_finished=request.asks_for_reward)
         except Exception as error:  # noqa: BLE001 - one bad request must not cost the engine
-            return f"{self._settings.model.name} cannot be asked this: {error}"
+            return f"{name} cannot be asked this: {error}"
+        while tokens and tokens[-1] == self._pad_token:  # In transformers, the token before them has the score.
+            tokens.pop()
         if not 0 < len(tokens) <= limit:
             length = len(tokens) if messages == request.messages else f"at least {len(tokens)}"
-            return f"the question has {length} tokens, and may have 1 to {limit}; see {field}"
+            subject = "conversation" if request.asks_for_reward else "question"
+            return f"the {subject} has {length} tokens, and may have 1 to {limit}; see {field}"
         return Request(tokens, request.seed, request.group)

@@ -9,8 +9,10 @@ from nrl_trainer.algorithms.objectives import (
     DpoObjective,
     Objective,
     PolicyGradientObjective,
+    RewardModelObjective,
     SftObjective,
     TrainingSample,
+    scored_at_end,
 )
 from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.algorithms.training_batch import ModelRole, build_training_batch, with_loss_weights
@@ -29,6 +31,9 @@ def check_algorithm(algorithm: Algorithm, fns: AlgorithmFns) -> None:
             TrainingSample(sample, loss_weight=1, ref_logprobs=sample.completion.logprobs) for sample in samples[:2]
         ]
         objective = DpoObjective(algorithm, fns.loss)
+    elif algorithm.trains_reward_model:
+        micro_batch = [TrainingSample(scored_at_end(sample), loss_weight=1) for sample in samples[:2]]
+        objective = RewardModelObjective(algorithm, fns.loss)
     elif algorithm.name == "sft":
         demonstrations = [(TrainingSample(sample),) for sample in samples]
         micro_batch = with_loss_weights(demonstrations, fns.aggregation, _MAX_COMPLETION_TOKENS)

@@ -64,7 +64,8 @@ def likelihood(logprobs: Tensor) -> Tensor:
 def sigmoid(chosen: Tensor, rejected: Tensor, beta: float, label_smoothing: float) -> Tensor:
     """DPO's loss (Rafailov et al., 2023), with Mitchell's label smoothing.
 
-    `chosen` and `rejected` are [pair], and hold a completion's log-ratio of the policy to the reference.
+    `chosen` and `rejected` are [pair], and hold a completion's log-ratio of the policy to the reference. With a
+    reward model's scores in their place, and a `beta` of 1, it is the Bradley-Terry loss.
     """
     margins = beta * (chosen - rejected)
     losses: Tensor = -(1 - label_smoothing) * logsigmoid(margins) - label_smoothing * logsigmoid(-margins)

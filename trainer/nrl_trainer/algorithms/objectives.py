@@ -4,7 +4,7 @@ Each sample carries its weight in the whole update, so the update's loss is the 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ from nrl_trainer.algorithms import distillation, losses
 from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.registry import AlgorithmFn
 from nrl_trainer.devices import upload
-from nrl_trainer.samples import Sample
+from nrl_trainer.samples import Completion, Sample
 
 # By a metric's name, the values whose mean over the whole update it is.
 MetricValues = dict[str, Tensor]
@@ -27,7 +27,7 @@ class TrainingSample:
     """A sample with all that the loss needs to know of it. Each list has an entry for each token in the loss mask."""
 
     sample: Sample
-    loss_weight: float = 0.0  # Multiplies each token's loss, or under DPO the pair's.
+    loss_weight: float = 0.0  # Multiplies each token's loss, or a preference pair's.
     advantages: list[float] | None = None  # A demonstration has none.
     old_logprobs: list[float] | None = None  # From before the step's first update. None stands for the current ones.
     ref_logprobs: list[float] | None = None
@@ -102,18 +102,45 @@ class DpoObjective:
         ref_logprobs = _concatenate((sample.ref_logprobs for sample in micro_batch), like=outputs)
         log_ratios = (outputs[:, 0] - ref_logprobs).split(_lengths(micro_batch))
         sequence_log_ratios = torch.stack([log_ratio.sum() for log_ratio in log_ratios])
-        chosen, rejected = sequence_log_ratios.view(-1, 2).unbind(1)  # Each is [pair].
-        beta = self.algorithm.beta
-        smoothing = self.algorithm.label_smoothing
-        pair_losses = _call_checked(
-            self.loss, like=chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing
-        )
-        # A tie counts half, so that a model which equals its reference is at chance.
-        metrics = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
-        chosen_samples = micro_batch[::2]
-        metrics |= _by_source("loss", chosen_samples, pair_losses.split(1))
-        weights = _to_tensor([sample.loss_weight for sample in chosen_samples], like=pair_losses)
-        return (pair_losses * weights).sum(), metrics
+        algorithm = self.algorithm
+        return _pairs_loss(self.loss, sequence_log_ratios, micro_batch, algorithm.beta, algorithm.label_smoothing)
+
+
+@dataclass(frozen=True)
+class RewardModelObjective:
+    """The Bradley-Terry loss. The samples are in pairs as for DPO, and each has gone through `scored_at_end`."""
+
+    algorithm: Algorithm
+    loss: AlgorithmFn
+    needs_entropy_grad = False
+
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        return _pairs_loss(self.loss, outputs[:, 0], micro_batch, 1.0, self.algorithm.label_smoothing)
+
+
+def scored_at_end(sample: Sample) -> Sample:
+    """Returns the sample whose one output is the value after its last token, which is a reward model's score.
+
+    A backend gives the value before each loss token, so this adds one. A sample's last token is no input of the model.
+    """
+    tokens = sample.completion.tokens
+    return replace(sample, completion=Completion([*tokens, 0], [], loss_mask=[*[False] * len(tokens), True]))
+
+
+def _pairs_loss(
+    loss: AlgorithmFn, scores: Tensor, micro_batch: Sequence[TrainingSample], beta: float, label_smoothing: float
+) -> tuple[Tensor, MetricValues]:
+    """Returns the loss and the metrics of a micro-batch of pairs. `scores` has a number for each sample."""
+    chosen, rejected = scores.view(-1, 2).unbind(1)  # Each is [pair].
+    pair_losses = _call_checked(
+        loss, like=chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=label_smoothing
+    )
+    # A tie counts half, so that a model which has learned nothing is at chance.
+    metrics = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
+    chosen_samples = micro_batch[::2]
+    metrics |= _by_source("loss", chosen_samples, pair_losses.split(1))
+    weights = _to_tensor([sample.loss_weight for sample in chosen_samples], like=pair_losses)
+    return (pair_losses * weights).sum(), metrics
 
 
 class _TeacherTerms(NamedTuple):

@@ -47,7 +47,8 @@ BUILT_IN = {
 
 # The arguments that a function may name. The docs promise them to users.
 _POLICY_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high", "clip_dual")
-_OFFLINE_LOSS_ARGUMENTS = {"sft": ("logprobs", "lengths"), "dpo": ("chosen", "rejected", "beta", "label_smoothing")}
+_SFT_LOSS_ARGUMENTS = ("logprobs", "lengths")
+_PAIR_LOSS_ARGUMENTS = ("chosen", "rejected", "beta", "label_smoothing")
 _CRITIC_ARGUMENTS = ("values", "gae_lambda")
 _ARGUMENTS = {
     "advantage": ("rewards", "token_rewards", "discount"),
@@ -125,8 +126,10 @@ def _load_function(algorithm: Algorithm, field: str, name: str, project: Path) -
 
 
 def _offered_arguments(algorithm: Algorithm, field: str) -> tuple[str, ...]:
+    if field == "loss" and algorithm.learns_from_pairs:
+        return _PAIR_LOSS_ARGUMENTS
     if field == "loss":
-        return _OFFLINE_LOSS_ARGUMENTS.get(algorithm.name, _POLICY_LOSS_ARGUMENTS)
+        return _POLICY_LOSS_ARGUMENTS if algorithm.is_online else _SFT_LOSS_ARGUMENTS
     if field == "advantage" and algorithm.has_critic:
         return _ARGUMENTS[field] + _CRITIC_ARGUMENTS
     return _ARGUMENTS[field]

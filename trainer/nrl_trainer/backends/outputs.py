@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends.packed_batch import LossTargets
 from nrl_trainer.hub.weight_files import WeightFileReader
+from nrl_trainer.models import reward_models
 from nrl_trainer.weights.shards import Shard
 
-VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
+VALUE_HEAD = reward_models.HEAD
 # Each slice of logits reads the whole output layer, which a GPU does no faster than it multiplies a few hundred rows.
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 _ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.

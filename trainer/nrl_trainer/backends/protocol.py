@@ -78,7 +78,7 @@ class BackendConfig:
     packing: Packing = Packing.PACKED  # The fastest that a backend may choose.
     replays_routes: bool = False  # Samples may come with the experts that an engine chose.
     frozen_name_parts: tuple[str, ...] = ()  # The policy's weights whose names contain one of these do not change.
-    is_critic: bool = False  # The model gives values in place of log-probs.
+    is_critic: bool = False  # The model gives values in place of log-probs, as a reward model does too.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
     load_options: LoadOptions = field(default_factory=LoadOptions)
     critic_load_options: LoadOptions = field(default_factory=LoadOptions)

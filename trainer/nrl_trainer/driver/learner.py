@@ -17,9 +17,11 @@ from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.objectives import (
     DpoObjective,
     PolicyGradientObjective,
+    RewardModelObjective,
     SftObjective,
     TrainingSample,
     ValueObjective,
+    scored_at_end,
 )
 from nrl_trainer.algorithms.registry import AlgorithmFn, AlgorithmFns
 from nrl_trainer.algorithms.training_batch import (
@@ -88,12 +90,16 @@ class Learner:
         return StepResult(_mean_metrics([update], lr), self._count_applied([update], "policy"))
 
     def supervised_update(self, examples: Sequence[Example], lr: float | None) -> UpdateResult:
-        """Runs one update of SFT or DPO. Without `lr` it only measures the loss."""
+        """Runs one update of SFT, DPO or a reward model. Without `lr` it only measures the loss."""
         rows = self._samples_of(examples)
         if self.spec.algorithm.name == "sft":
             samples = self._weighted(rows, self.algorithm_fns.aggregation)
             return self.train_group.train_step(samples, SftObjective(self.algorithm_fns.loss), lr)
         sides = [side for chosen_and_rejected in rows for side in chosen_and_rejected]
+        if self.spec.algorithm.trains_reward_model:
+            samples = [replace(side, sample=scored_at_end(side.sample), loss_weight=1 / len(rows)) for side in sides]
+            scoring_objective = RewardModelObjective(self.spec.algorithm, self.algorithm_fns.loss)
+            return self.train_group.train_step(samples, scoring_objective, lr, unit_size=2)
         ref_logprobs = self.train_group.compute_logprobs([side.sample for side in sides], "reference", unit_size=2)
         samples = [
             replace(side, loss_weight=1 / len(rows), ref_logprobs=logprobs)

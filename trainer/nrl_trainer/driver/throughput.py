@@ -33,7 +33,7 @@ class MfuMeter:
                 log.warning("The run reports no mfu, since the peak of %s in %s is unknown", gpu_name, config.precision)
                 return None
             peak += gpu_peak
-        policy_flops = ModelFlops.of(config.read_hf_config(), lora=config.lora)
+        policy_flops = ModelFlops.of(config.read_hf_config(), lora=config.lora, is_critic=config.is_critic)
         critic_flops = None
         if config.critic_path:
             critic_flops = ModelFlops.of(config.for_critic().read_hf_config(), is_critic=True)

@@ -32,6 +32,7 @@ def backend_config(
         packing=Packing.SHARED_PROMPTS if _shares_prompts(spec) else Packing.PACKED,
         replays_routes=replays_routes(spec, model),
         frozen_name_parts=_frozen_name_parts(spec, model),
+        is_critic=spec.algorithm.trains_reward_model,
         plan=(plan or memory_plan.minimal(spec)).trainer,
         load_options=model.load_options,
         critic_load_options=(critic or model).load_options,
@@ -94,7 +95,7 @@ def _shares_prompts(spec: TrainingSpec) -> bool:
     training = spec.training
     if not training.share_prompts or training.backend != "megatron":
         return training.share_prompts
-    has_one_sample_per_prompt = spec.algorithm.name != "dpo" and spec.algorithm.samples_per_row == 1
+    has_one_sample_per_prompt = not spec.algorithm.learns_from_pairs and spec.algorithm.samples_per_row == 1
     # Megatron's context parallelism needs Transformer Engine's attention, which cannot share a prefix.
     return not has_one_sample_per_prompt and training.parallelism.context == 1
 

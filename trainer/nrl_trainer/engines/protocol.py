@@ -53,6 +53,7 @@ class EngineConfig:
     # Those of `spec.model.tokenizer`, by name. They come with the config, so that no pod has to download them.
     tokenizer_files: dict[str, bytes] | None = field(default=None, repr=False)
     max_scored_top_k: int = 0  # The largest `top_k` of any request's `scoring`.
+    is_reward_model: bool = False  # It samples nothing, and answers each prompt with a completion's `reward`.
 
     def read_hf_config(self) -> Any:
         return model_config.read(self.model_path, self.load_options)

@@ -17,7 +17,7 @@ from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, hide_gpu_
 from nrl_trainer.engines import scores
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.hub import weight_files
-from nrl_trainer.models import architecture, lora, model_config, routers, top_tokens, vision
+from nrl_trainer.models import architecture, lora, model_config, reward_models, routers, top_tokens, vision
 from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Request, Routes
@@ -69,7 +69,7 @@ class TransformersEngine:
     def add_requests(self, requests: Mapping[str, Request]) -> None:
         for unseeded, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
             seeds = {request_id: request.seed for request_id, request in group}
-            if unseeded.scoring:
+            if unseeded.scoring or self._config.is_reward_model:
                 self._groups.append(self._score(unseeded, list(seeds)))
             else:
                 self._groups.append(self._generate(self._config.sampling_settings(unseeded), seeds))
@@ -110,7 +110,10 @@ class TransformersEngine:
     def _score(self, request: Request, request_ids: list[str]) -> Iterator[dict[str, Completion]]:
         """Yields the one result of these equal requests."""
         output = self._model(input_ids=torch.tensor([request.prompt], device=self._device), use_cache=False)
-        yield dict.fromkeys(request_ids, scores.from_logits(output.logits[0], request))
+        if self._config.is_reward_model:
+            yield dict.fromkeys(request_ids, Completion([], [], reward=output.logits.item()))
+        else:
+            yield dict.fromkeys(request_ids, scores.from_logits(output.logits[0], request))
 
     @torch.inference_mode()
     def _generate(self, settings: SamplingSettings, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
@@ -234,7 +237,8 @@ class TransformersEngine:
         if model_config.dequantizes(path, self._config.load_options):
             with weight_files.opened(Path(path)) as files:
                 dequantized = {name: files.read_whole(name).clone() for name in files.shapes()}
-        model = architecture.model_class(hf_config).from_pretrained(
+        class_of = reward_models.classifier_class if self._config.is_reward_model else architecture.model_class
+        model = class_of(hf_config).from_pretrained(
             None if dequantized else path,
             state_dict=dequantized,
             config=hf_config,

@@ -14,7 +14,8 @@ from nrl_trainer.rewards.pass_criterion import PassCriterion
 
 _UPDATE_METRICS = ("loss", "gradNorm", "learningRate", "skippedUpdates")
 _COMMON_METRICS = (*_UPDATE_METRICS, "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
-_OFFLINE_METRICS = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
+_PAIR_METRICS = ("accuracy", "margin")
+_OFFLINE_METRICS = {"sft": ("entropy",), "dpo": _PAIR_METRICS, "reward-model": _PAIR_METRICS}
 _GROUP_METRICS = ("reward", "rewardStd", "rewardErrors", "rewardErrorShare", "replyTokens", "cutOffShare")
 _ONLINE_METRICS = (*_GROUP_METRICS, "equalRewardShare", "entropy", "logprobGap", "cappedShare", "clipShare")
 _RECORDED_GROUPS = 2

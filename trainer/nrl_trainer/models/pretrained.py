@@ -23,7 +23,7 @@ from nrl_api.spec.training import Model
 from nrl_trainer.hub import errors, file_patterns, models, quantized_weights, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
-from nrl_trainer.models import architecture, lora, model_config, vision
+from nrl_trainer.models import architecture, lora, model_config, reward_models, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron import registry
 from nrl_trainer.models.model_config import LoadOptions
@@ -53,6 +53,7 @@ class Pretrained:
     stop_tokens: list[int]
     max_length: int  # The most tokens in a sample.
     source: Model  # As the spec names it.
+    is_reward_model: bool = False  # Whether the run trains it into one.
 
     @property
     def commit(self) -> str | None:
@@ -105,6 +106,8 @@ class Pretrained:
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
         """Writes the configs, the tokenizer and any code of an export."""
         config = self.read_config()
+        if self.is_reward_model:
+            config = reward_models.as_classifier(config, self.tokenizer.pad_token_id, self.stop_tokens)
         config.dtype = dtype
         config.save_pretrained(folder)
         self._save_tokenizer(folder)
@@ -113,7 +116,8 @@ class Pretrained:
         if self.source.lora:
             adapter_config = lora.peft_config(self.source.lora, build_meta_model(config), self.source.name, self.commit)
             adapter_config.save_pretrained(folder / "adapter")
-        self._save_generation_config(folder, config)
+        if not self.is_reward_model:
+            self._save_generation_config(folder, config)
 
     def _code_files(self) -> list[Path]:
         return list(Path(self.path).glob(file_patterns.CODE)) if self.source.trust_remote_code else []

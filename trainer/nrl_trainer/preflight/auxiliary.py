@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nrl_api.errors import UserError
+from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
@@ -31,6 +32,8 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> Au
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():
             weight_files.stored_shapes(path)
+    if auxiliary.is_reward_model:
+        _require_fit_to_score(auxiliary, config)
     text_config = config.get_text_config()
     heads = getattr(text_config, "num_attention_heads", 0)
     if heads % model.tensor_parallel:
@@ -83,12 +86,14 @@ def require_fit_to_teach(auxiliary: AuxiliarySettings, info: AuxiliaryModelInfo,
 def check_weights(auxiliary: AuxiliarySettings, hub: HubClient, *, download: bool) -> int:
     """Checks the weights' headers, and returns the bytes of those weight files that are left to download."""
     from nrl_trainer.hub import remote_weights, weight_files
-    from nrl_trainer.models import pretrained
+    from nrl_trainer.models import pretrained, reward_models
 
     with auxiliary.relabel_errors():
         folder = Path(pretrained.fetch(auxiliary.source, hub, weights=download))
         remote = remote_weights.undownloaded_files(auxiliary.source, hub, folder)
-        weight_files.stored_shapes(folder, remote)
+        shapes = weight_files.stored_shapes(folder, remote)
+    if auxiliary.is_reward_model and reward_models.HEAD not in shapes:
+        raise UserError(f"{auxiliary.field}.model: its files lack {reward_models.HEAD}, which gives the score")
     return sum(file.size for file in remote.values())
 
 
@@ -99,6 +104,24 @@ def require_known_arguments(auxiliary: AuxiliarySettings) -> None:
         engine.require_known_arguments(auxiliary.rollout)
 
 
+def _require_fit_to_score(auxiliary: AuxiliarySettings, config: Any) -> None:
+    """Raises unless the model is a reward model. An engine would give any other a random head."""
+    from nrl_trainer.models import reward_models
+
+    model = auxiliary.model
+    if not reward_models.is_classifier(config) or config.num_labels != 1:
+        raise UserError(
+            f"{auxiliary.field}.model: {model.model} is no sequence classifier with one label, as the reward "
+            "reward-model needs; train one with algorithm.name: reward-model, or use the reward judge"
+        )
+    if obstacle := reward_models.obstacle(config):
+        raise UserError(f"{auxiliary.field}.model: {model.model} cannot be served: {obstacle}; choose another model")
+    defaults = AuxiliaryModel(name=model.name, model=model.model).document()
+    for name in ("maxNewTokens", "temperature"):
+        if model.document()[name] != defaults[name]:
+            raise UserError(f"{auxiliary.field}.{name}: a reward model generates nothing; remove it")
+
+
 def _length_limits(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> tuple[int, int]:
     """Returns the most tokens of a prompt, and of that with its completion.
 
@@ -107,7 +130,8 @@ def _length_limits(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any
     model = auxiliary.model
     requested = model.max_prompt_tokens or spec.max_engine_tokens + _TEMPLATE_TOKENS
     context: int = getattr(config, "max_position_embeddings", requested + model.max_new_tokens)
-    room = context - (1 if auxiliary.is_teacher else model.max_new_tokens)  # vLLM samples a token even as it scores.
+    only_reads = auxiliary.is_teacher or auxiliary.is_reward_model
+    room = context - (1 if only_reads else model.max_new_tokens)  # vLLM samples a token even for a teacher's scores.
     if room < (model.max_prompt_tokens or 1):
         field = "maxPromptTokens" if room > 0 else "maxNewTokens"
         raise UserError(

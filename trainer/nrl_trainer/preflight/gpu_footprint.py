@@ -264,7 +264,7 @@ def _attention_activations(shape: ModelShape) -> int:
 def _micro_batch_tokens(spec: TrainingSpec, shape: ModelShape) -> int:
     """Returns the most tokens that a micro-batch can have."""
     training = spec.training
-    inseparable = 2 if spec.algorithm.name == "dpo" else 1  # A pair is never split.
+    inseparable = 2 if spec.algorithm.learns_from_pairs else 1  # A pair is never split.
     samples = inseparable * math.ceil(training.batch_size * spec.algorithm.samples_per_row / spec.data_parallel_size)
     budget = max(training.max_tokens_per_device * training.parallelism.context, inseparable * shape.max_length)
     tokens = min(budget, samples * shape.max_length)

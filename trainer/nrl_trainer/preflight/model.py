@@ -86,6 +86,8 @@ class ModelChecks:
         self._parallelism_fits = not problems
         if self._is_policy:
             check(lambda: _require_our_loader(spec, path))
+        if spec.algorithm.trains_reward_model:
+            check(lambda: _require_scoring_head(spec, config))
         self.context_length = pretrained.context_length(config)
         self.max_length = check(lambda: pretrained.max_sample_length(spec, config))
         if self.max_length and self.tokenizer is not None:
@@ -177,7 +179,8 @@ class ModelChecks:
         folder = Path(path)
         remote = remote_weights.undownloaded_files(self._spec.model, self._hub, folder)
         with nullcontext(weight_files.headers(folder, remote)) if remote else weight_files.opened(folder) as weights:
-            pretrained.require_weights(self._spec, self._config, weights, with_head=self._is_policy)
+            with_head = self._is_policy and not self._spec.algorithm.trains_reward_model
+            pretrained.require_weights(self._spec, self._config, weights, with_head=with_head)
         self.fingerprint = self.model.fingerprint(remote) if self.model else None
         self.remote_bytes = sum(file.size for file in remote.values())
 
@@ -189,6 +192,14 @@ def _require_our_loader(spec: TrainingSpec, path: str) -> None:
         raise UserError("spec.rollout.engineArgs.load_format: nrl reads a quantized model's weights itself; remove it")
 
 
+def _require_scoring_head(spec: TrainingSpec, config: Any) -> None:
+    from nrl_trainer.models import reward_models
+
+    if obstacle := reward_models.obstacle(config):
+        problem = f"{spec.model.name} cannot become a reward model: {obstacle}"
+        raise UserError(f"spec.model.name: {problem}; choose another model")
+
+
 def _pretrained_model(spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
     """Returns the model in `path`, with the stop tokens and the length limit that this run gives it."""
     from nrl_trainer.data.chat.renderer import ChatRenderer
@@ -196,4 +207,6 @@ def _pretrained_model(spec: TrainingSpec, path: str, config: Any, tokenizer: Any
 
     chat = ChatRenderer(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
     max_length = pretrained.max_sample_length(spec, config)
-    return pretrained.Pretrained(path, tokenizer, chat.stop_tokens.ids, max_length, spec.model)
+    return pretrained.Pretrained(
+        path, tokenizer, chat.stop_tokens.ids, max_length, spec.model, spec.algorithm.trains_reward_model
+    )

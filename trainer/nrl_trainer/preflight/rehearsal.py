@@ -16,6 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
 from nrl_api.spec.parallelism import Parallelism
+from nrl_api.spec.rewards import WITH_MODEL
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.models import model_config, pretrained, remote_code
 from nrl_trainer.models.megatron import registry
@@ -148,7 +149,9 @@ def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
         if "rewards" in data_set:
             _add_noise_reward(data_set)
     for model in document.get("auxiliaryModels", ()):
-        log.warning("The miniature stands in for the auxiliary model %s, and no judge is asked", model["name"])
+        log.warning(
+            "The miniature stands in for the auxiliary model %s, and no judge or reward model is asked", model["name"]
+        )
         model |= {
             "model": document["model"]["name"],
             "engine": "transformers",
@@ -170,9 +173,9 @@ def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
 
 
 def _add_noise_reward(section: Json) -> None:
-    """Adds `noise` to the section's `rewards`, and removes the judges: a miniature's verdicts would hold no score."""
+    """Adds `noise` to the section's `rewards`, and removes those that ask a model: a miniature gives no scores."""
     rewards = section.get("rewards", [])
-    kept = [reward for reward in rewards if reward["name"] != "judge"]
+    kept = [reward for reward in rewards if reward["name"] not in WITH_MODEL]
     function = noise if kept == rewards else noise_for_judges
     section["rewards"] = [*kept[:15], {"name": f"{__name__}:{function.__name__}"}]  # A list may have 16.
 

@@ -52,6 +52,7 @@ class RewardChecks:
         if label := spec.algorithm.filter_metric:
             self._check_training_label(label, "spec.algorithm.filterMetric")
         all_loaded = len(self._reward_fns) == sum(map(len, spec.reward_lists.values()))
+        self._check_judges_can_write()
         if all_loaded:
             self._check_auxiliary_models_are_used()
 
@@ -146,13 +147,23 @@ class RewardChecks:
             return True
         return bool(self._code_snapshot.problems) and isinstance(error, UserImportError | OSError)
 
+    @property
+    def _judge_models(self) -> set[str]:
+        return {reward_fn.model_name for reward_fn in self._reward_fns if isinstance(reward_fn, JudgeReward)}
+
+    def _check_judges_can_write(self) -> None:
+        for settings in AuxiliarySettings.all_of(self._spec):
+            if settings.is_reward_model and settings.model.name in self._judge_models:
+                problem = f"{settings.model.name} is a reward model, which writes no verdict for a judge"
+                self._findings.add(UserError(f"{settings.field}: {problem}; give each of those rewards its own model"))
+
     def _check_auxiliary_models_are_used(self) -> None:
         reward_fns = self._reward_fns
         if any(isinstance(reward_fn, FunctionReward) and reward_fn.uses_auxiliary_models for reward_fn in reward_fns):
             return  # It may ask any of them.
-        judge_models = {reward_fn.model_name for reward_fn in reward_fns if isinstance(reward_fn, JudgeReward)}
+        used_models = self._judge_models | self._spec.reward_models | self._spec.teachers
         for settings in AuxiliarySettings.all_of(self._spec):
-            if settings.model.name not in judge_models and not settings.is_teacher:
+            if settings.model.name not in used_models:
                 hint = "name it as a reward's model or a teacher, take auxiliary_models in a function, or remove it"
                 self._findings.add(UserError(f"{settings.field}: no reward asks {settings.model.name}; {hint}"))
 

@@ -15,6 +15,7 @@ from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
 from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.chat.turns import render_with_loss_spans
 from nrl_trainer.experience import Messages
 from nrl_trainer.models.model_config import LoadOptions
 from nrl_trainer.models.remote_code import ONLY_THE_POLICY, RemoteCodeNeededError
@@ -42,6 +43,7 @@ class AuxiliarySettings:
     model: AuxiliaryModel
     is_teacher: bool = False
     teacher_top_k: int = 0
+    is_reward_model: bool = False
 
     @classmethod
     def all_of(cls, spec: TrainingSpec) -> list["AuxiliarySettings"]:
@@ -49,7 +51,8 @@ class AuxiliarySettings:
         for index, model in enumerate(spec.auxiliary_models or ()):
             is_teacher = model.name in spec.teachers
             top_k = (spec.algorithm.teacher_top_k or 0) if is_teacher else 0
-            all_settings.append(cls(f"spec.auxiliaryModels[{index}]", model, is_teacher, top_k))
+            is_reward_model = model.name in spec.reward_models
+            all_settings.append(cls(f"spec.auxiliaryModels[{index}]", model, is_teacher, top_k, is_reward_model))
         return all_settings
 
     @property
@@ -94,15 +97,24 @@ class AuxiliarySettings:
             raise type(error)(*problems) from error.__cause__
 
 
-def encode_messages(chat: ChatRenderer, messages: Messages) -> list[int]:
+def encode_messages(chat: ChatRenderer, messages: Messages, *, is_finished: bool = False) -> list[int]:
     """Returns the prompt's tokens. A special token that a message spells out is encoded as plain text.
 
     Otherwise a completion that is shown to a judge could end its turn and write the verdict itself.
+    A conversation that `is_finished` gets no generation prompt, and is rendered as it would be for training.
     """
+
+    def render(conversation: Messages) -> str:
+        if not is_finished:
+            return chat.render(conversation, generate=True)
+        assistant_turns = [turn for turn, message in enumerate(conversation) if message["role"] == "assistant"]
+        text, _ = render_with_loss_spans(chat, conversation, None, assistant_turns[-1:])
+        return text
+
     special_tokens = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
     spelled_out = [token for token in special_tokens if any(token in message["content"] for message in messages)]
     if not spelled_out:
-        return chat.encode(chat.render(messages, generate=True))
+        return chat.encode(render(messages))
 
     # Each is replaced by its index between two separators, so that it can be found again in the rendered prompt.
     separator = hashlib.sha256(repr(messages).encode()).hexdigest()
@@ -113,7 +125,7 @@ def encode_messages(chat: ChatRenderer, messages: Messages) -> list[int]:
 
     escaped = [message | {"content": pattern.sub(placeholder, message["content"])} for message in messages]
     tokens: list[int] = []
-    for index, segment in enumerate(chat.render(escaped, generate=True).split(separator)):
+    for index, segment in enumerate(render(escaped).split(separator)):
         is_placeholder = index % 2 == 1
         text = spelled_out[int(segment)] if is_placeholder else segment
         tokens += chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=is_placeholder)

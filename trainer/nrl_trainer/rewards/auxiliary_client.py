@@ -23,11 +23,12 @@ _LONGEST_POLL_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class AuxiliaryRequest:
-    """A conversation for an auxiliary model to continue."""
+    """A conversation for an auxiliary model to continue, or for a reward model to score."""
 
     messages: Messages
     seed: int
     group: int  # On CPUs, the requests of a group are computed together and apart from all others.
+    asks_for_reward: bool = False
 
 
 AnyRequest = AuxiliaryRequest | Request  # The second is for a teacher, which reads the policy's tokens.
@@ -40,7 +41,8 @@ class AuxiliaryResponse:
     text: str = ""
     truncated: bool = False
     error: str | None = None  # Why the request could not be sent to the model.
-    scores: TokenScores | None = None
+    scores: TokenScores | None = None  # A teacher's.
+    reward: float | None = None  # A reward model's.
 
 
 class AuxiliaryEngineLost(BaseException):

@@ -14,6 +14,7 @@ from nrl_trainer.rewards.built_in import BuiltInReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome
+from nrl_trainer.rewards.reward_model import ModelReward
 
 JobOutcomes = list[list[RewardOutcome]]  # Indexed by the reward, and then by the input.
 
@@ -58,15 +59,16 @@ class RewardSet:
 def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: CodePaths) -> RewardFn:
     """Loads one entry of the list of rewards at `list_field`."""
     field = f"spec.{list_field}: {reward.curve}"
-    models = spec.auxiliary_models or []
     if reward.name == "judge":
-        return JudgeReward(reward, field, reward.model or models[0].name)
+        return JudgeReward(reward, field, spec.model_of(reward))
+    if reward.name == "reward-model":
+        return ModelReward(spec.model_of(reward))
     if reward.name in BUILT_IN:
         max_completion_tokens = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
         return BuiltInReward.from_spec(reward, field, max_completion_tokens, spec.reward_lists[list_field])
     with chdir(paths.workdir):
         reward_fn = FunctionReward(reward, user_code.load(reward.name, paths.project, field), field)
-    if reward_fn.uses_auxiliary_models and not models:
+    if reward_fn.uses_auxiliary_models and not spec.auxiliary_models:
         raise UserError(f"{field}: takes auxiliary_models, and there are none; add spec.auxiliaryModels")
     return reward_fn
 

@@ -22,6 +22,7 @@ from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrlTrainerState
+from nrl_trainer.rewards.reward_model import ModelReward
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import EpisodeScores, Scorer, with_reward
 from nrl_trainer.samples import Completion, Sample
@@ -102,7 +103,7 @@ def _read_file(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Colum
 def _require_fit(reward_fns: dict[str, RewardFn], table: Table, roles: ColumnRoles | None, field: str) -> None:
     problems = []
     for label, reward_fn in reward_fns.items():
-        if isinstance(reward_fn, JudgeReward) or (
+        if isinstance(reward_fn, JudgeReward | ModelReward) or (
             isinstance(reward_fn, FunctionReward) and reward_fn.uses_auxiliary_models
         ):
             problems.append(f"{label} asks an auxiliary model, and score loads none; leave it out of the rewards")

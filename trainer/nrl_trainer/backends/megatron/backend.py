@@ -57,7 +57,7 @@ class MegatronBackend:
         self._device = device(config.gpu)
         self._hf_config = config.read_hf_config()
         self._description = registry.describe(self._hf_config)
-        if not config.is_critic:  # That joins the policy's groups.
+        if not (config.is_critic and config.critic_path):  # A policy's critic joins its groups.
             _init_process_groups(self._layout)
         self.dp_rank: int = parallel_state.get_data_parallel_rank()
         self.is_output_rank: bool = (

@@ -59,6 +59,8 @@ class VllmEngine:
         from nrl_trainer.engines.vllm import lora as vllm_lora
 
         options |= _common_options(config)
+        if config.is_reward_model:
+            options["runner"] = "pooling"
         if config.rollout.quantization:
             options |= _fp8_options()
         hf_config = config.read_hf_config()
@@ -108,6 +110,7 @@ class VllmEngine:
 
         With `group_by_group` they wait here instead, until `step` passes each group again with a `group_id`.
         """
+        from vllm import PoolingParams
         from vllm.inputs import tokens_input
 
         if self._config.group_by_group and group_id is None:
@@ -119,15 +122,17 @@ class VllmEngine:
         cache_salt = f"version {self._version}" if group_id is None else f"version {self._version}, {group_id}"
         for request_id, request in requests.items():
             settings = self._config.sampling_settings(request)
-            if request.scoring:
-                sampling_params = _scoring_params(request.scoring)
+            if self._config.is_reward_model:
+                params = PoolingParams(task="classify", use_activation=False)
+            elif request.scoring:
+                params = _scoring_params(request.scoring)
             else:
-                sampling_params = self._sampling_params(settings, request.seed)
+                params = self._sampling_params(settings, request.seed)
             if self._image_prompts and request.images:
                 prompt = self._image_prompts.prompt(request.prompt, request.images, cache_salt)
             else:
                 prompt = tokens_input(request.prompt, cache_salt=cache_salt)
-            self._llm.llm_engine.add_request(request_id, prompt, sampling_params, lora_request=self._lora_request)
+            self._llm.llm_engine.add_request(request_id, prompt, params, lora_request=self._lora_request)
             self._in_flight[request_id] = _RequestInfo(self._version, settings, request.scoring)
 
     def step(self) -> dict[str, Completion]:
@@ -188,6 +193,8 @@ class VllmEngine:
 
     def _to_completion(self, result: Any) -> Completion:
         info = self._in_flight.pop(result.request_id)
+        if self._config.is_reward_model:
+            return Completion([], [], reward=result.outputs.data.item())
         if info.scoring:
             prompt_logprobs = result.prompt_logprobs
             return scores.from_prompt_logprobs(prompt_logprobs.token_ids, prompt_logprobs.logprobs, info.scoring)
