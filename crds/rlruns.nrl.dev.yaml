@@ -1481,6 +1481,38 @@ spec:
                     type: boolean
                     description: If true, the rows to train on are shuffled anew for each pass. If false, they keep their
                       order. Defaults to true.
+                  curriculum:
+                    type: object
+                    properties:
+                      decay:
+                        type: number
+                        maximum: 0.99
+                        exclusiveMinimum: true
+                        default: 0.2
+                        description: A row's chance of being drawn is multiplied by this for each time in succession that
+                          it was too easy or too hard.
+                        minimum: 0
+                      minChance:
+                        type: number
+                        maximum: 0.99
+                        minimum: 0.01
+                        default: 0.02
+                        description: The lowest that this chance falls, so that every row comes back.
+                      hardBelow:
+                        type: number
+                        description: A row is too hard if its completions' mean reward is below this. A row whose rewards
+                          are all equal always counts as too easy or too hard.
+                      easyAbove:
+                        type: number
+                        description: A row is too easy if its completions' mean reward is above this.
+                      metric:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'What counts in place of the whole reward: one reward, by the LABEL or LABEL.KEY of its
+                          metric `reward/LABEL`.'
+                    description: Draws the rows that have been too easy or too hard more seldom, before any completion is
+                      sampled for them. `{}` turns it on.
                   systemPrompt:
                     type: string
                     minLength: 1
@@ -3954,6 +3986,12 @@ spec:
             - rule: '!((self.?data.?eval.hasValue()) && (self.?mode.orValue("") in ["generate"]))'
               message: the mode generate changes no weights; use evaluate
               fieldPath: .data.eval
+            - rule: '!((self.?data.?curriculum.hasValue()) && (((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || (self.?mode.orValue("train") != "train")) || ((self.?algorithm.?teacher.hasValue()) || (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.teacher))))))'
+              message: is only for RL in the mode train, and not with a teacher, who has something to teach on every row;
+                remove it
+              fieldPath: .data.curriculum
             - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && (self.?workflow.hasValue()))'
               message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
               fieldPath: .data.overlong

@@ -58,7 +58,7 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
         with stopwatch.phase("generate"):
             # With `maxStaleness`, this asks for later batches too, which the engines generate while the run learns.
             engine_version = rollouts.weight_version
-            for new_request in run.prompt_queue.new_requests(builder.cursor, version, engine_version, run.total_steps):
+            for new_request in run.prompt_queue.new_requests(builder, version, engine_version, run.total_steps):
                 rollouts.submit(new_request)
             request = run.prompt_queue.pop(builder.cursor)
             groups = wait_for_rollouts(run, rollouts, request, version)

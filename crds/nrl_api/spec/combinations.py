@@ -18,6 +18,7 @@ from nrl_api.schema.markers import Needs, paths_marked
 from nrl_api.spec.data import EvalSet, Source
 from nrl_api.spec.modes import Evaluation
 from nrl_api.spec.presets import OFFLINE
+from nrl_api.spec.teachers import HAS_TEACHER
 
 _USES_OUR_TRAINER = ~given("entrypoint")
 _IS_OFFLINE = among("algorithm.name", *OFFLINE)
@@ -63,6 +64,11 @@ def _data_rules() -> Iterator[ValidationRule]:
     )
     yield ValidationRule("data.eval", _MODE_EVALUATE & ~given("data.eval"), "required in the mode evaluate")
     yield unused("data.eval", _MODE_GENERATE, "the mode generate changes no weights; use evaluate")
+    yield unused(
+        "data.curriculum",
+        _IS_OFFLINE | differs("mode", "train") | HAS_TEACHER,
+        "is only for RL in the mode train, and not with a teacher, who has something to teach on every row; remove it",
+    )
     yield ValidationRule(
         "data.overlong",
         among("data.overlong", "truncate-left") & given("workflow"),

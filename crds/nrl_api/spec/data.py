@@ -9,6 +9,7 @@ from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
 from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeats
 from nrl_api.schema.markers import Needs, UsedBy
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
+from nrl_api.spec.curriculum import Curriculum
 from nrl_api.spec.rewards import Rewards
 
 BUILTIN = "builtin:"
@@ -249,6 +250,11 @@ class Data(Strict):
         default=None,
         description="If true, the rows to train on are shuffled anew for each pass. If false, they keep their order. "
         "Defaults to true.",
+    )
+    curriculum: Curriculum | None = Field(
+        default=None,
+        description="Draws the rows that have been too easy or too hard more seldom, before any completion is "
+        "sampled for them. `{}` turns it on.",
     )
     system_prompt: Annotated[Passage | None, UsedBy.DATA_SETS] = Field(
         default=None, description="A system message for each prompt that has none of its own."

@@ -302,6 +302,13 @@ class TrainingSpec(Spec):
             raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} completions of a step")
         return self
 
+    @model_validator(mode="after")
+    def _check_curriculum(self) -> Self:
+        curriculum = self.data.curriculum
+        if curriculum and self.algorithm.group_size == 1 and not curriculum.has_bounds:
+            raise FieldError("data.curriculum", "needs hardBelow or easyAbove, since a group has one completion")
+        return self
+
     @property
     def learns(self) -> bool:
         """Whether the run updates the model's weights."""

@@ -51,6 +51,7 @@ BAD_SPECS = [
     (SFT | {"warmUp": {"steps": 2}, "data": {"warmUp": SET}}, "spec.warmUp", "is SFT itself"),
     ({"algorithm": {"name": "dpo"}}, "spec.rewards", NO_COMPLETIONS),
     ({"algorithm": {"name": "reward-model"}}, "spec.rewards", NO_COMPLETIONS),
+    (SFT | {"data": {"curriculum": {}}}, "spec.data.curriculum", "only for RL in the mode train"),
     (
         {"algorithm": {"name": "reward-model"}, "rewards": None, "model": {"lora": {}}},
         "spec.model.lora",

@@ -51,20 +51,20 @@ class _Actor:
 
 
 class _Watchdog:
-    """Stops the attempt once the run directory has the metrics of `last_step`."""
+    """Stops the attempt once `should_stop` says so of the run directory."""
 
     stop_time = None
     stall = None
 
-    def __init__(self, directory, last_step):
+    def __init__(self, directory, should_stop):
         self._directory = directory
-        self._last_step = last_step
+        self._should_stop = should_stop
 
     def advance(self, activity=None):
         """Does nothing, since nothing here can stall."""
 
     def check(self):
-        if self._last_step and len(self._directory.metrics()) >= self._last_step:
+        if self._should_stop and self._should_stop(self._directory):
             raise Interrupted
 
     def interruptible(self):
@@ -111,8 +111,12 @@ def _without_ray():
                 dist.destroy_process_group()
 
 
-def train(document, output, project, *, stop_after=None):
-    """Makes the next attempt at the run whose spec is `document`, and returns its run directory."""
+def train(document, output, project, *, stop_after=None, stop_when=None):
+    """Makes the next attempt at the run whose spec is `document`, and returns its run directory.
+
+    It is stopped after the step `stop_after`, or once the function `stop_when` is true of the run directory.
+    """
+    should_stop = (lambda directory: len(directory.metrics()) >= stop_after) if stop_after else stop_when
     directory = RunDirectory(output)
     output.mkdir(exist_ok=True)
     spec = TrainingSpec.model_validate(document)
@@ -126,10 +130,10 @@ def train(document, output, project, *, stop_after=None):
         channel = Channel(Path(pod), number)
         inputs = check_run(spec, directory, code_snapshot, lambda _: None, name="demo", uid=None, download_weights=True)
         reporter = Reporter(job_config, channel, inputs.total_steps)
-        watchdog = _Watchdog(directory, stop_after)
+        watchdog = _Watchdog(directory, should_stop)
         result = attempt.run_attempt(job_config, channel, watchdog, reporter, inputs, code_snapshot)
         reporter.end(result.outcome)
-    assert result.outcome == ("Stopped" if stop_after else "Succeeded"), result.message
+    assert result.outcome == ("Stopped" if should_stop else "Succeeded"), result.message
     return directory
 
 

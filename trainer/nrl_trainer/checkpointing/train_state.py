@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
+from nrl_api.schema.base import Json
 from nrl_api.storage.records import CheckpointManifest
 from nrl_trainer.backends.protocol import CheckpointContents
 
@@ -22,6 +23,7 @@ class TrainState:
     critic_updates: int | None = None
     reference: ReferenceSource | None = "pretrained"
     trained_seconds: float = 0.0
+    curriculum: Json | None = None  # The state of `CurriculumOrder`.
 
     @classmethod
     def from_manifest(cls, manifest: CheckpointManifest) -> "TrainState":

@@ -14,6 +14,7 @@ from nrl_trainer.experience import Example, Prompt
 from nrl_trainer.samples import derive_seed
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class RowSource(Protocol[T]):
@@ -24,6 +25,9 @@ class RowSource(Protocol[T]):
 
     def take(self, cursor: int, count: int) -> list[T]:
         """Returns the next `count` rows after the first `cursor`."""
+
+    def identify(self, cursor: int, count: int) -> list[tuple[str, int]]:
+        """Returns for each of those rows the field of its data set and its index there, without reading it."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ class KeptRows(Generic[T]):
                 raise UserError(f"{table.locate(row.index)}: the row has changed since the run began; put it back")
         return [self.convert(self.tokenizer, row) for row in rows]
 
+    def identify(self, cursor: int, count: int) -> list[tuple[str, int]]:
+        return [(self.tokenizer.field, self._table_index(position)) for position in range(cursor, cursor + count)]
+
     def _table_index(self, position: int) -> int:
         epoch, index = divmod(position, len(self))
         if self.seed is not None:
@@ -80,10 +87,17 @@ class RowMixture(Generic[T]):
         return sum(map(len, self.sources))
 
     def take(self, cursor: int, count: int) -> list[T]:
+        return self._interleave([source.take for source in self.sources], cursor, count)
+
+    def identify(self, cursor: int, count: int) -> list[tuple[str, int]]:
+        return self._interleave([source.identify for source in self.sources], cursor, count)
+
+    def _interleave(self, readers: Sequence[Callable[[int, int], list[Item]]], cursor: int, count: int) -> list[Item]:
+        """Each of `readers` takes a cursor and a count within its source."""
         picks = order.interleaved(self.weights, cursor, count)
         cursors = dict(reversed(picks))  # The first pick from each source has its cursor.
         counts = Counter(source for source, _ in picks)
-        rows = {source: iter(self.sources[source].take(cursors[source], counts[source])) for source in counts}
+        rows = {source: iter(readers[source](cursors[source], counts[source])) for source in counts}
         return [next(rows[source]) for source, _ in picks]
 
 

@@ -7,8 +7,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nrl_api.schema.base import Json
 from nrl_trainer.checkpointing.train_state import TrainState
-from nrl_trainer.experience import Example, Group
+from nrl_trainer.data.curriculum import CurriculumOrder
+from nrl_trainer.experience import Example, Group, Prompt
 from nrl_trainer.metrics import definitions
 from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.rollout.sampler import RolloutRequest
@@ -26,6 +28,7 @@ class Batch:
     metrics: dict[str, float] = field(default_factory=dict)
     generated: list[Group] = field(default_factory=list)  # All that the engines made for the step, before scoring.
     scored: list[Group] = field(default_factory=list)  # Also those that `algorithm.sampling` has left out.
+    next_curriculum: Json | None = None  # The state of `data.curriculum` after this batch.
 
     @property
     def tokens(self) -> int:
@@ -55,18 +58,17 @@ class PromptQueue:
         self._requests: dict[int, RolloutRequest] = {}  # By the cursor at which each begins.
 
     def new_requests(
-        self, cursor: int, trainer_version: int, engine_version: int, total_steps: int
+        self, builder: "BatchBuilder", trainer_version: int, engine_version: int, total_steps: int
     ) -> list[RolloutRequest]:
-        """Returns those not yet made, of the round at `cursor` and of each later one that the engines may generate."""
+        """Returns those not yet made, of the builder's next round and each later one that engines may generate."""
         spec = self._inputs.spec
-        prompts = self._inputs.data.prompts
-        assert prompts, "the run generates"
+        cursor = builder.cursor
         round_size = spec.round_size
         last_step = min(engine_version + 1 + spec.rollout.max_staleness, total_steps)
         end = cursor + (last_step - trainer_version) * round_size
         new_requests = {
             start: RolloutRequest(
-                prompts.take(start, round_size),
+                builder.prompts_of_round(start),
                 spec.algorithm.group_size,
                 seed=(spec.training.seed, start // round_size + 1),
                 max_staleness=spec.rollout.max_staleness,
@@ -94,6 +96,9 @@ class BatchBuilder:
         self._drawn: list[Group] = []
         self._kept: list[Group] = []
         self._rounds = 0
+        self._curriculum: CurriculumOrder | None = None
+        if inputs.spec.data.curriculum and inputs.data.prompts:
+            self._curriculum = CurriculumOrder(inputs.spec, inputs.data.prompts, state.cursor, state.curriculum)
 
     @property
     def cursor(self) -> int:
@@ -106,6 +111,12 @@ class BatchBuilder:
         max_rounds = 1 if algorithm.sampling == "all" else algorithm.max_rounds
         return len(self._kept) < self._batch_size and self._rounds < max_rounds
 
+    def prompts_of_round(self, cursor: int) -> list[Prompt]:
+        """Returns the prompts of the round that begins at `cursor`."""
+        prompts = self._curriculum or self._inputs.data.prompts
+        assert prompts, "the run generates"
+        return prompts.take(cursor, self._spec.round_size)
+
     def add(self, groups: list[Group], generated: Sequence[Group] = ()) -> None:
         """Takes one round's scored groups. If this run has generated them, it also takes them as they were before."""
         self._generated += generated
@@ -116,13 +127,17 @@ class BatchBuilder:
                 self._kept.append(group)
         self._drawn += groups
         self._rounds += 1
+        if self._curriculum:
+            self._curriculum.finish_round(groups)
 
     def build(self) -> Batch:
         """Returns the batch. If no group was kept, it has the first that were drawn."""
         if self._spec.algorithm.sampling != "all" and len(self._kept) < self._batch_size:
             log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(self._kept), self._rounds)
         groups = (self._kept or self._drawn)[: self._batch_size]
-        return Batch(self.cursor, groups, self._expert_examples(groups), self._metrics(), self._generated, self._drawn)
+        examples = self._expert_examples(groups)
+        curriculum = self._curriculum.state if self._curriculum else None
+        return Batch(self.cursor, groups, examples, self._metrics(), self._generated, self._drawn, curriculum)
 
     def _metrics(self) -> dict[str, float]:
         """Returns the metrics of all that was drawn, be it kept or not."""
@@ -136,6 +151,8 @@ class BatchBuilder:
             metrics["staleness"] = self._state.step - oldest_version
         if spec.algorithm.sampling != "all":
             metrics["keptShare"] = len(self._kept) / len(self._drawn)
+        if self._curriculum:
+            metrics["skippedRowShare"] = self._curriculum.skipped_share
         return metrics
 
     def _expert_examples(self, groups: list[Group]) -> list[Example]:

@@ -168,6 +168,7 @@ class Run:
             self._state.with_updates(result.policy_updates, result.critic_updates),
             step=self.step + 1,
             cursor=batch.next_cursor,
+            curriculum=batch.next_curriculum,
             expert_cursor=self._state.expert_cursor + (len(batch.examples) if batch.groups else 0),
             trained_seconds=self._state.trained_seconds + timings["stepSeconds"],
         )

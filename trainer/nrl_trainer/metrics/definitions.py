@@ -151,6 +151,7 @@ def _online_metric_names(spec: TrainingSpec) -> list[str]:
         "staleness": spec.mode == "train",
         "routeMismatchShare": spec.mode == "train" and spec.training.router_replay,
         "keptShare": algorithm.sampling != "all",
+        "skippedRowShare": spec.data.curriculum,
         "maskedShare": algorithm.importance_sampling in ("icepop", "dppo"),
         "kl": algorithm.kl.coefficient,
         "overlongPenalty": algorithm.overlong_penalty.share,

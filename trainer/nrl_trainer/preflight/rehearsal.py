@@ -162,6 +162,8 @@ def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
             "engineArgs": None,
             "templateArgs": None,
         }
+    if "curriculum" in data:
+        data["curriculum"]["metric"] = None  # It may name a reward that has been removed.
     algorithm = document["algorithm"]
     algorithm |= {"groupSize": 4, "roundSize": None, "filterMetric": None}
     algorithm["updates"] |= {"miniBatches": min(2, spec.algorithm.updates.mini_batches), "miniBatchSize": None}

@@ -51,6 +51,8 @@ class RewardChecks:
             findings.check("spec.data.eval", partial(PassCriterion.of, eval_set, spec))
         if label := spec.algorithm.filter_metric:
             self._check_training_label(label, "spec.algorithm.filterMetric")
+        if spec.data.curriculum and spec.data.curriculum.metric:
+            self._check_training_label(spec.data.curriculum.metric, "spec.data.curriculum.metric")
         all_loaded = len(self._reward_fns) == sum(map(len, spec.reward_lists.values()))
         self._check_judges_can_write()
         if all_loaded:

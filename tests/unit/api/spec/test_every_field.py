@@ -35,7 +35,7 @@ USED_BY = {
     "rl": "data.eval[].rewards data.eval[].samples data.eval[].temperature data.eval[].passAt data.eval[].passReward "
     "data.eval[].passLabel data.eval[].topP data.eval[].topK data.eval[].maxNewTokens",
     "engines trainer": "rollout.weightSync",
-    "engines train-rows updates": "rollout.maxStaleness",
+    "engines train-rows updates": "rollout.maxStaleness data.curriculum",
     "engines updates": "training.routerReplay",
     "trainer": "model.lora training.backend training.maxTokensPerDevice training.sharePrompts training.offload "
     "training.parallelism",
