@@ -9,6 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_trainer.checkpointing import from_run
+from nrl_trainer.code_snapshot import CodeSnapshot
 from tests.support.common import tiny_model, write_rows
 from tests.support.example_launching import copy_example, launch
 from tests.support.trainer import in_process
@@ -135,6 +138,26 @@ def test_the_preflight_refuses_what_is_no_reward_model(folder, trained, tmp_path
     headless = shutil.copytree(trained.model, tmp_path / "headless")
     shutil.copy(folder / "model/model.safetensors", headless)
     assert "its files lack score.weight" in problem(served(headless))
+
+
+def test_it_begins_from_the_checkpoint_of_a_language_model(folder, tmp_path):
+    document = learning(steps=2)
+    document["model"]["name"] = str(folder / "model")
+    dpo = in_process.train(document | {"algorithm": {"name": "dpo"}}, tmp_path / "dpo", folder)
+    document["model"] = {"fromRun": {"name": str(dpo.path), "checkpoint": "latest"}, "dtype": "float32"}
+    job_config = TrainingJobConfig(
+        name="second", attempt=1, spec=document, run_directory=str(tmp_path / "second"), channel="", door=str(tmp_path)
+    )
+    resolved, _ = from_run.resolve(job_config, CodeSnapshot(), lambda _: None)
+    from_checkpoint = in_process.train(resolved.spec.document(), tmp_path / "second", folder)
+    document["model"] = {"name": str(dpo.model), "dtype": "float32"}
+    assert bits(from_checkpoint) == bits(in_process.train(document, tmp_path / "from-export", folder))
+
+
+def test_a_language_model_cannot_resume_from_a_reward_model(folder, trained):
+    resume_from = {"path": str(trained.path), "state": "weights"}
+    model = {"name": str(folder / "model")}
+    assert "has another head" in refused(model=model, data={"maxPromptTokens": 64}, resumeFrom=resume_from).message
 
 
 def test_a_reward_model_on_vllm_gives_the_run_of_one_on_transformers(folder, trained, tmp_path):

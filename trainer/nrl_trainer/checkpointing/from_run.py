@@ -127,12 +127,16 @@ def _needs_conversion(spec: TrainingSpec, other_run: TrainedRun) -> bool:
     has_other_config = spec.model.config_overrides not in (None, other.config_overrides)
     has_other_tokenizer = spec.model.tokenizer not in (None, other.tokenizer)
     is_other_model = spec.model.lora != other.lora or has_other_config or has_other_tokenizer
+    was_reward_model = other_run.record.spec.get("algorithm", {}).get("name") == "reward-model"
+    has_other_head = was_reward_model != spec.algorithm.trains_reward_model
     base_is_the_other_runs = Path(other.name) == other_run.directory.base_model
-    return is_other_model or (base_is_the_other_runs and spec.learns)
+    return is_other_model or has_other_head or (base_is_the_other_runs and spec.learns)
 
 
 def _require_convertible(directory: RunDirectory, spec: TrainingSpec, other_run: TrainedRun) -> None:
     way_out = f"give model.lora, model.configOverrides and model.tokenizer as {other_run.record.name} has them"
+    if spec.algorithm.trains_reward_model:
+        way_out = "begin a reward model from an export"
     if not fs.on_disk(directory.path):
         raise UserError(
             f"{_FIELD}: the checkpoint would become a model folder, which storage.uri cannot hold; {way_out}, or use "

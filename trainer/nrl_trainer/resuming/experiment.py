@@ -14,6 +14,7 @@ from nrl_trainer.resuming.resume_points import ResumePoint, has_results
 # The keys of an identity are stored in checkpoints, and errors quote them.
 MODEL_KEY = "spec.model"
 _MODEL_FILES_KEY = "the files of spec.model"
+_ALGORITHM_KEY = "spec.algorithm.name"
 _LORA_KEY = "spec.model.lora"
 _OVERRIDES_KEY = "spec.model.configOverrides"
 _CHAT_TEMPLATE_KEY = "the file of spec.model.chatTemplate"
@@ -67,7 +68,7 @@ def identity(
         _MODEL_FILES_KEY: model_files,
         _LORA_KEY: spec.model.lora and spec.model.lora.document(),
         _OVERRIDES_KEY: leaves(spec.model.config_overrides or {}),
-        "spec.algorithm.name": spec.algorithm.name,
+        _ALGORITHM_KEY: spec.algorithm.name,
         "spec.algorithm.critic.model": spec.algorithm.critic.model,
         "spec.warmUp.steps": spec.warm_up and spec.warm_up.steps,
         "spec.data": {key: value for key, value in data.items() if not key.endswith((".path", ".revision"))},
@@ -79,6 +80,12 @@ def require_same_experiment(resume_point: ResumePoint, current: Json, total_step
     """Refuses a checkpoint whose identity differs from the `current` one, or which is past the run's last step."""
     stored: Json = {_OVERRIDES_KEY: {}} | resume_point.stored.manifest.identity  # An older checkpoint had none.
     weight_keys = (_MODEL_FILES_KEY, _LORA_KEY, _OVERRIDES_KEY)
+    was_reward_model = stored.get(_ALGORITHM_KEY) == "reward-model"
+    if resume_point.foreign and was_reward_model != (current.get(_ALGORITHM_KEY) == "reward-model"):
+        raise UserError(
+            f"spec.resumeFrom: {resume_point.stored.folder} has another head than this run's model, since just one of "
+            "them is a reward model; use spec.model.fromRun, or name that run's export as spec.model.name"
+        )
     if resume_point.weights_only:
         keys = list(weight_keys)
     else:  # Another run may have named the same model otherwise.
