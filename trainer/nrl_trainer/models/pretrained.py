@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig
 
 from nrl_api.errors import UserError, one_line
@@ -255,7 +256,7 @@ def _reading(model: Model, part: str) -> Iterator[None]:
     """Turns an error in reading a `part` of the model's files into a `UserError`."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):  # transformers has no type for this error.
             raise RemoteCodeNeededError(
                 f"spec.model.name: {model.name} needs its own code for its {part}; read that code, and if you trust "

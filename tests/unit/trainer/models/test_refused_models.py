@@ -1,5 +1,7 @@
 """Models that preflight refuses, since we would train them wrongly."""
 
+import json
+
 import pytest
 from transformers import AutoConfig
 
@@ -28,4 +30,11 @@ def test_a_model_that_we_would_train_wrongly_is_refused(tmp_path, family, change
 def test_a_model_that_is_not_causal_is_refused(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tiny_model(tmp_path))
     with pytest.raises(UserError, match=f"{family} is not a causal language model"):
+        checked_inputs(model={"name": str(tmp_path)})
+
+
+def test_a_value_of_the_wrong_type_in_the_config_is_named(tmp_path):
+    file = tiny_model(tmp_path) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"vocab_size": "64"}))
+    with pytest.raises(UserError, match=r"cannot read the config of .* 'vocab_size' expected int, got str"):
         checked_inputs(model={"name": str(tmp_path)})
