@@ -92,6 +92,7 @@ def test_what_may_change(new_run):
         with pytest.raises(CommandFailed, match=rf"spec\.{next(iter(fixed))}.*cannot change"):
             patch(**fixed)
     patch(suspend=False)
+    stopped.wait_for_phase("Pending")  # While its status says Suspended, it may still be changed.
     other_template = {"cluster": {"head": {"podTemplate": {"spec": {"priorityClassName": "a"}}}}}
     patch(retries={"application": 9}, ttlSecondsAfterFinished=600)
     with pytest.raises(CommandFailed, match="can be added or removed only while the run is stopped"):

@@ -7,7 +7,7 @@ import pytest
 
 from e2e.chaos_runs import causes
 from e2e.cluster.shell import until
-from e2e.runs import operator_image
+from e2e.runs import PROJECT, operator_image
 from nrl_operator.manifests.containers import CONTAINER_SECURITY
 from tests.support.common import AS_PROGRAM
 
@@ -50,7 +50,13 @@ def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(new_cha
     assert status["checkpoints"][0]["step"] == len(run.directory.metrics())
     assert "in break_reward" in run.nrl("status", run.name).partition("The exception of attempt 3")[2]
     run.wait_until_pods_are_gone()
-    assert f"--from {run.name}" in run.nrl("resume", run.name, code=1)
+
+    steps = status["checkpoints"][0]["step"] + 1
+    mended = f'--set=rewards=[{{name: "{PROJECT}.graders:vowels"}}]'
+    run.nrl("resume", run.name, mended, f"--set=training.steps={steps}", "--follow")
+    assert [row["step"] for row in run.directory.metrics()] == list(range(1, steps + 1))
+    assert causes(run.status) == [*["Exception"] * 3, None]
+    assert not any(run.status.get("retries", {}).values())
 
 
 def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(new_chaos_run):

@@ -61,6 +61,11 @@ class Server:
     forward: PortForward = field(repr=False)
 
 
+def require_language_model(run: Object) -> None:
+    if run["spec"].get("algorithm", {}).get("name") == "reward-model":
+        raise UserError(f"{run['metadata']['name']} trains a reward model, which writes no text; export it instead")
+
+
 def gpus_to_serve(spec: Object) -> int:
     """Returns as many GPUs as one of the run's engines had, or 0 for a run on CPUs."""
     has_gpus = _engine_pods(spec).get("gpus")
@@ -77,6 +82,7 @@ def start_server(
     vllm_arguments: Sequence[str] = (),
 ) -> Object:
     """Creates the run that serves the checkpoint, on one pod like those that the run's engines had."""
+    require_language_model(run)
     directory = derived_runs.checkpoints_directory(run, checkpoint)
     gpus = gpus_to_serve(run["spec"])
     hardware_fields = ("gpuType",) if gpus else ("cpu", "memory")

@@ -69,6 +69,7 @@ def _serve_here(run: Object, checkpoint: str, port: int, vllm_arguments: list[st
     from kubectl_nrl.local.serving import serve as serve_locally
     from nrl_api.protocol.serving import ServeRequest
 
+    serving.require_language_model(run)
     request = ServeRequest(
         run_directory=derived_runs.checkpoints_directory(run, checkpoint),
         checkpoint=checkpoint,
