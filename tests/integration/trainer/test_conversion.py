@@ -44,7 +44,11 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
         if not file.endswith(".safetensors"):
             fs.replace(directory.model_files / file, data)
     monkeypatch.setattr(safetensors_writer, "_MAX_FILE_BYTES", 10**9 if backend == "megatron" else 200_000)
-    assert nrl("download", "demo", "--checkpoint", "best") == (0, "demo-step-1\n", "")
+    assert nrl("download", "demo", "--checkpoint", "best") == (
+        0,
+        "demo-step-1\n",
+        "This is step 1 of demo, whose reward is 0\n",
+    )
     assert cluster["sent"] < sum(map(len, files.values())) / 2  # Not Adam's moments.
     shards = list(Path("demo-step-1").glob("*.safetensors"))
     assert (len(shards) > 1) == (backend == "fsdp")

@@ -26,6 +26,9 @@ _FURTHER_LAYERS_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 @contextmanager
 def with_untrained_weights(get_shards: GetShards, model_path: str, hf_config: Any) -> Iterator[GetShards]:
     """Yields a function that returns the trained shards and the untrained ones. All ranks call this together."""
+    if not (is_multimodal(hf_config) or _may_predict_further_tokens(hf_config)):
+        yield get_shards  # The model's files need not be there any more.
+        return
     trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})
     with weight_files.opened(Path(model_path)) as files:
         untrained = _whole_shards(files, untrained_names(files, trained_names, hf_config))
@@ -40,11 +43,15 @@ def untrained_names(files: WeightFileReader, trained_names: Collection[str], hf_
     return {name for name in files.shapes() if _predicts_further_tokens(name, hf_config)}
 
 
+def _may_predict_further_tokens(hf_config: Any) -> bool:
+    has_such_layers = any(getattr(hf_config, key, 0) for key in _FURTHER_LAYERS_KEYS)
+    return has_such_layers or hf_config.model_type.startswith(("qwen3_next", "qwen3_5"))  # Their configs need not say.
+
+
 def _predicts_further_tokens(name: str, hf_config: Any) -> bool:
     """Whether the weight is for multi-token prediction. DeepSeek and GLM number those layers on from the last."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    has_such_layers = any(getattr(hf_config, key, 0) for key in _FURTHER_LAYERS_KEYS)
-    return name.startswith("mtp.") or bool(has_such_layers and layer and int(layer[1]) >= hf_config.num_hidden_layers)
+    return name.startswith("mtp.") or bool(layer and int(layer[1]) >= hf_config.num_hidden_layers)
 
 
 def _whole_shards(files: WeightFileReader, names: set[str]) -> list[Shard]:
