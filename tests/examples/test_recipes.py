@@ -177,8 +177,8 @@ def test_dapo_runs_on_vllm_with_another_tokenizer_and_top_p(folder, tmp_path):
     settings = (
         "model.tokenizer=./tokenizer",
         f"data={{train: {{{rows}}}, eval: [{{{rows}, topK: 1, maxNewTokens: 30}}], maxPromptTokens: 16}}",
-        "algorithm={groupSize: 6, roundSize: 12, updates: {miniBatchSize: 2}}",
-        "training={batchSize: 4, learningRate: 0.01, parallelism: {context: 1}}",
+        "algorithm={name: dapo, groupSize: 6, roundSize: 12, updates: {miniBatchSize: 2}}",
+        "training={steps: 2, batchSize: 4, learningRate: 0.0003}",
         "rollout={maxNewTokens: 10, tensorParallel: 1, engineArgs: null, topP: 0.9, stop: [ly]}",
         "cluster.trainer.replicas=1",
         "monitors=null",
