@@ -329,6 +329,8 @@ class EndedSpec(Record):
     """What the operator remembers of an ended run's spec, to tell whether an edit resumes the run."""
 
     hash: str = Field(description="Identifies the fields of which a change would resume the run.")
+    steps: int | None = Field(default=None, description="The most `spec.training.steps` that the run has finished.")
+    epochs: float | None = Field(default=None, description="The most `spec.training.epochs` that it has finished.")
     resume_count: int = Field(default=0, description="The value of `spec.resume.count`.")
     rewind: str | None = Field(default=None, description="The step and the count of `spec.resume.rewind`.")
 

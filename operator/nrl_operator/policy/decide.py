@@ -72,7 +72,7 @@ def _decide_finished(observed: Observed, phase: Phase) -> Decision:
     """Frees the pods of a run that has succeeded or failed, and deletes the run after its TTL."""
     status = updated(observed.status, observed_generation=observed.generation)
     if observed.spec:
-        status = updated(status, ended_spec=reopening.ended_spec(observed.spec, phase))
+        status = updated(status, ended_spec=reopening.after_edit(status.ended_spec, observed.spec, phase))
     if observed.status.observed_generation != observed.generation:
         problems = [problem for problem in status.problems if not problem.startswith(_CANNOT_RESUME)]
         if not observed.spec:
@@ -128,7 +128,8 @@ def _decide_idle(observed: Observed, spec: Spec) -> Decision:
         failure = None if was_edited(observed, last) else last.message
 
     if observed.holds_pods:
-        if not (spec.suspend or failure) and (decision := start_attempt.go_on_in_place(observed, spec)):
+        may_go_on = not (spec.suspend or failure or sweeps.why_waiting(observed, spec))
+        if may_go_on and (decision := start_attempt.go_on_in_place(observed, spec)):
             return decision
         if not spec.suspend:
             observed = observed.with_status(kept_cluster=None)

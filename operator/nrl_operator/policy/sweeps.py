@@ -40,7 +40,7 @@ def with_standing(observed: Observed) -> Observed:
         return observed
     rule = spec.sweep.stop_losers if spec.sweep else None
     standing = observed.status.sweep or SweepStanding()
-    if standing.stopped and (not rule or resume_count(spec) > (standing.stopped_at_count or 0)):
+    if standing.stopped and resume_count(spec) > (standing.stopped_at_count or 0):
         standing = updated(standing, stopped=None)
     if rule and (criterion := Best.of_evaluations(spec.document())):
         standing = updated(standing, scores=_scores(observed, spec, rule, criterion))

@@ -9,6 +9,7 @@ from nrl_operator.manifests import memory
 from nrl_operator.manifests.jobs import job_config
 from nrl_operator.policy.actions import DeleteRun
 from nrl_operator.policy.decide import decide
+from nrl_operator.policy.peer_state import PeerState
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
     ACTIVE,
@@ -147,7 +148,9 @@ def test_an_upgrade_reruns_nothing_that_an_earlier_release_ended(run):
 
 
 def test_a_run_of_an_earlier_release_that_was_edited_before_the_operator_saw_it():
-    unseen = SUCCEEDED.with_status(ended_spec=None)
+    unseen = SUCCEEDED.with_status(ended_spec=None, progress=Progress(step=100, total_steps=100))
+    assert decide(edit(unseen, image="newer")).status.phase == "Succeeded"
+    assert decide(edit(unseen, resume={"count": 1})).status.phase == "Pending"
     assert decide(edit(unseen, ttlSecondsAfterFinished=99)).status.phase == "Succeeded"
     assert decide(edit(unseen, **MORE_STEPS)).status.phase == "Pending"
 
@@ -172,6 +175,11 @@ def test_a_changed_run_keeps_its_pods_if_they_fit(resuming):
     expect(resuming, {"template_hash": "of other pods"}, "Pending", DELETE, "")
 
 
+def test_kept_pods_do_not_let_a_run_go_ahead_in_its_sweep():
+    resuming = after(edit(with_kept_pods(), **KEEP, **MORE_STEPS, sweep={"maxRunning": 1}))
+    expect(resuming, {"sweep": "lr", "peers": (PeerState("a", sweep="lr", is_active=True),)}, "Pending", DELETE, "")
+
+
 def test_an_attempt_that_has_gone_back_counts_its_steps_from_there():
     request = {"resume": {"rewind": {"step": 1}}}
     loading = run_up(after(after(edit(SUCCEEDED, **request))), summary=None)
@@ -186,3 +194,18 @@ def test_an_older_image_is_told_only_of_a_rewind():
     assert told.sweep is None
     told = job_config(NEW.owner, spec(resume={"count": 3, "rewind": {"step": 2}}), 1).spec
     assert told.resume.without_defaults() == {"rewind": {"step": 2}}
+
+
+@pytest.mark.parametrize(("field", "less", "finished", "more"), [("steps", 50, 200, 300), ("epochs", 1, 2, 3)])
+def test_only_more_than_it_has_finished_resumes_a_run(field, less, finished, more):
+    """Flux restores a manifest's length after `resume --set` has raised it."""
+    restored = after(edit(ended_run("Succeeded", spec(training={field: finished})), training={field: less}))
+    assert restored.status.phase == "Succeeded"
+    assert decide(edit(restored, training={field: finished, "batchSize": 64})).status.phase == "Succeeded"
+    assert decide(edit(restored, training={field: more})).status.phase == "Pending"
+
+
+def test_a_rewind_that_is_removed_and_restored_is_no_new_request():
+    request = {"resume": {"rewind": {"step": 2}}}
+    withdrawn = after(edit(ended_run("Succeeded", spec(**request))))
+    assert decide(edit(withdrawn, **request)).status.phase == "Succeeded"

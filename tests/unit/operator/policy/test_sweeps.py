@@ -111,6 +111,7 @@ def test_a_loser_stays_stopped_until_it_is_resumed_and_is_then_left_alone():
     assert stopped.status.message == "Stopped by its sweep: at step 4, its eval/test/reward of 0.5 is in place 2 of 2"
     assert condition(stopped.status, "Ready").status == "True"
     expect(stopped, {"spec": halving(ttlSecondsAfterFinished=5), "generation": 2}, "Suspended", None, "by its sweep")
+    expect(stopped, {"spec": spec(), "generation": 2}, "Suspended", None, "by its sweep")
 
     resumed = run_up(after(replace(stopped, spec=halving(resume={"count": 1}), generation=2)), summary=SCORED.summary)
     expect(resumed, {}, "Running", None, "Training")
