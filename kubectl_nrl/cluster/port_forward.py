@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ from kubectl_nrl.cluster.kubectl import Kubectl
 from nrl_api.errors import UserError
 
 LOOPBACK = "127.0.0.1"
+_EXIT_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def forward_port(kubectl: Kubectl, pod: str, remote_port: int, local_port: int) 
     ports = f"{local_port or ''}:{remote_port}"
     command = kubectl.command("port-forward", f"--address={LOOPBACK}", f"pod/{pod}", ports)
     with (
-        _exiting_on_sigterm(),
+        exiting_on_signals(),
         subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -55,16 +56,15 @@ def forward_port(kubectl: Kubectl, pod: str, remote_port: int, local_port: int) 
 
 
 @contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Lets SIGTERM run the clean-up, or kubectl would outlive us. Only the main thread may set a handler."""
-    if threading.current_thread() is not threading.main_thread():
+def exiting_on_signals() -> Iterator[None]:
+    """Lets SIGTERM and a closed terminal run the clean-up. Only the main thread may set a handler."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        for number in _EXIT_SIGNALS if is_main_thread else ():
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                previous_handler = signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, previous_handler)
         yield
-        return
-    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _read_local_port(lines: Iterator[str], requested_port: int) -> int:

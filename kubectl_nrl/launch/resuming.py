@@ -124,8 +124,7 @@ def _upload_code(kubectl: Kubectl, run: Object, manifest: Manifest) -> str:
 def _with_request(spec: Object, status: Status, changes: RunChanges, *, is_suspended: bool) -> Object:
     """Returns the spec with a new `resume`, if clearing `suspend` would not be enough. An old rewind is withdrawn."""
     old_request = spec.get("resume", {})
-    sets_rewind = any(override.field[1] == "resume" for override in changes.overrides)
-    request = {key: value for key, value in old_request.items() if key != "rewind" or sets_rewind}
+    request = {key: value for key, value in old_request.items() if key != "rewind"}
     last_attempt = status.attempts[-1] if status.attempts else None
     if request != old_request and changes.step is None and last_attempt and not last_attempt.training_at:
         step = old_request["rewind"]["step"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from kubectl_nrl.launch.local_paths import LocalPaths
@@ -11,8 +12,6 @@ from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, either
 from nrl_api.schema.markers import Changes, fields_marked
 from nrl_api.spec.root import Spec
-from nrl_api.status import Phase
-from nrl_operator.policy.reopening import ended_spec
 
 _MAX_STEPS_SHOWN = 20
 
@@ -27,6 +26,10 @@ class RunChanges:
     step: int | None = None  # The step to go back to.
     confirm: Callable[[str], bool] = lambda _: False  # Asks whether what lies after that step may be deleted.
 
+    def __post_init__(self) -> None:
+        if any(override.field[1] == "resume" for override in self.overrides):
+            raise UserError("--set: spec.resume is for manifests; to go back, give --step, which asks first")
+
     def __bool__(self) -> bool:
         return bool(self.overrides) or self.new_code or self.step is not None
 
@@ -34,7 +37,8 @@ class RunChanges:
 def require_changeable(old: Spec, new: Spec) -> None:
     """Refuses a change of the fields that make a run the experiment that it is."""
     fixed = fields_marked(Spec, Changes.NEVER)
-    if changed := [field.path for field in fixed if getattr(old, field.names[0]) != getattr(new, field.names[0])]:
+    getters = {field.path: attrgetter(".".join(field.names)) for field in fixed}
+    if changed := [path for path, value_in in getters.items() if value_in(old) != value_in(new)]:
         way_out = "launch a new run, with this one as its model.fromRun"
         raise UserError(*(f"spec.{path}: cannot change; {way_out}" for path in changed))
 
@@ -44,14 +48,21 @@ def require_steps_left(name: str, old: Spec, new: Spec, step: int, *, has_finish
     if new.entrypoint or new.mode == "evaluate":
         return
     training = new.training
-    warm_up_steps = new.warm_up.steps if new.warm_up else 0
-    if has_finished and ended_spec(old, Phase.SUCCEEDED).hash == ended_spec(new, Phase.SUCCEEDED).hash:
-        more = f"training.epochs={2 * training.epochs:g}" if training.epochs else f"training.steps={2 * training.steps}"
+    old_warm_up_steps, warm_up_steps = (spec.warm_up.steps if spec.warm_up else 0 for spec in (old, new))
+    if step and warm_up_steps != old_warm_up_steps:
+        raise UserError("spec.warmUp.steps: cannot change once the run has saved; launch a new run")
+    if not training.epochs and training.steps + warm_up_steps < step:
+        raise UserError(f"spec.training.steps: {name} is at step {step} already; ask for more, or go back with --step")
+    if training.epochs:
+        has_steps_left = training.epochs > (old.training.epochs or 0)
+        more = f"training.epochs={2 * (old.training.epochs or training.epochs):g}"
+    else:
+        has_steps_left = training.steps + warm_up_steps > step
+        more = f"training.steps={2 * training.steps}"
+    if has_finished and not has_steps_left:
         raise UserError(
             f"{name} has finished all of its {step} steps; ask for more, as with --set {more}, or go back with --step"
         )
-    if not training.epochs and training.steps + warm_up_steps < step:
-        raise UserError(f"spec.training.steps: {name} is at step {step} already; ask for more, or go back with --step")
 
 
 def confirm_rewind(name: str, spec: Spec, changes: RunChanges, saved_steps: list[int], last_step: int) -> None:
@@ -67,7 +78,10 @@ def confirm_rewind(name: str, spec: Spec, changes: RunChanges, saved_steps: list
     last_step = max(last_step, *saved_steps)
     if last_step == step:
         return
-    losses = f"the metrics and samples of steps {step + 1} to {last_step}"
+    sets_buffer = any(override.field[1] == "buffer" for override in changes.overrides)
+    if spec.mode == "train" and spec.buffer.kind != "memory" and not sets_buffer:
+        raise UserError(f"--step: the buffer of {name} keeps the later steps; name a new one in spec.buffer")
+    losses = f"the metrics, samples and any model/ of steps {step + 1} to {last_step}"
     if later_steps:
         losses += f", and the checkpoint{'s' * (len(later_steps) > 1)} of step {', '.join(map(str, later_steps))}"
     if not changes.confirm(f"Going back to step {step} deletes, for good, {losses}. Go back?"):

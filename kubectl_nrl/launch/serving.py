@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, observed_phase, storage_of
 from kubectl_nrl.cluster.live_pods import exec_arguments, live_pods
-from kubectl_nrl.cluster.port_forward import LOOPBACK, PortForward, forward_port
+from kubectl_nrl.cluster.port_forward import LOOPBACK, PortForward, exiting_on_signals, forward_port
 from kubectl_nrl.launch import derived_runs
 from kubectl_nrl.launch.follow import RunEndedError, has_reached
 from kubectl_nrl.manifest import editing
@@ -46,6 +46,7 @@ _INHERITED_FIELDS = (
     "priority",
     "project",
 )
+_OWN_ARGUMENTS = ("--api-key", "--host", "--port")
 _PROBE_SECONDS = 2
 _PLACEMENT_FIELDS = ("nodeSelector", "tolerations", "podTemplate")
 
@@ -66,6 +67,13 @@ def require_language_model(run: Object) -> None:
         raise UserError(f"{run['metadata']['name']} trains a reward model, which writes no text; export it instead")
 
 
+def require_no_own_arguments(vllm_arguments: Sequence[str]) -> None:
+    """Refuses those that nrl sets. A key would stand in the spec, and another address would expose the server."""
+    for argument in vllm_arguments:
+        if (flag := argument.partition("=")[0].replace("_", "-")) in _OWN_ARGUMENTS:
+            raise UserError(f"vLLM's {flag} cannot be given, since nrl chooses the server's address and key")
+
+
 def gpus_to_serve(spec: Object) -> int:
     """Returns as many GPUs as one of the run's engines had, or 0 for a run on CPUs."""
     has_gpus = _engine_pods(spec).get("gpus")
@@ -83,6 +91,7 @@ def start_server(
 ) -> Object:
     """Creates the run that serves the checkpoint, on one pod like those that the run's engines had."""
     require_language_model(run)
+    require_no_own_arguments(vllm_arguments)
     directory = derived_runs.checkpoints_directory(run, checkpoint)
     gpus = gpus_to_serve(run["spec"])
     hardware_fields = ("gpuType",) if gpus else ("cpu", "memory")
@@ -113,16 +122,18 @@ def connected(kubectl: Kubectl, server_run: Object, port: int = 0, *, keep: bool
     name = server_run["metadata"]["name"]
     request = request_of_server(server_run)
     assert request
-    try:
-        pod_name, api_key = _wait_for_server(kubectl, server_run)
-        with forward_port(kubectl, pod_name, SERVER_PORT, port) as forward:
-            yield Server(f"http://{LOOPBACK}:{forward.port}/v1", request.model_name, name, api_key, forward)
-    except RunEndedError:
-        keep = True  # For its log. It holds no pods.
-        raise
-    finally:
-        if not keep:
-            _delete(kubectl, name)
+    with exiting_on_signals():
+        try:
+            try:
+                pod_name, api_key = _wait_for_server(kubectl, server_run)
+            except RunEndedError:
+                keep = True  # For its log. It holds no pods.
+                raise
+            with forward_port(kubectl, pod_name, SERVER_PORT, port) as forward:
+                yield Server(f"http://{LOOPBACK}:{forward.port}/v1", request.model_name, name, api_key, forward)
+        finally:
+            if not keep:
+                _delete(kubectl, name)
 
 
 def export(

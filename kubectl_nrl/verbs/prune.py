@@ -1,6 +1,5 @@
 """`kubectl nrl prune` deletes run directories."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -98,6 +97,8 @@ def _table(folders: list["RunFolder"], inventory: "RunInventory", reasons_to_kee
 def _mark_pruned(kubectl: Kubectl, run: Object) -> None:
     """Tells `delete`, `resume` and the operator that the run's files are gone."""
     metadata = run["metadata"]
-    with suppress(KubectlError):  # The user may lack that right, above all in another namespace.
+    try:
         in_namespace = replace(kubectl, namespace=metadata["namespace"])
         in_namespace("annotate", "--overwrite", RESOURCE, metadata["name"], f"{PRUNED_ANNOTATION}=true")
+    except KubectlError as error:  # The user may lack that right, above all in another namespace.
+        terminal.note(f"warning: {metadata['name']} is not marked as pruned, so a resume would begin anew ({error})")

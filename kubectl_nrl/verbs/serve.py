@@ -70,6 +70,7 @@ def _serve_here(run: Object, checkpoint: str, port: int, vllm_arguments: list[st
     from nrl_api.protocol.serving import ServeRequest
 
     serving.require_language_model(run)
+    serving.require_no_own_arguments(vllm_arguments)
     request = ServeRequest(
         run_directory=derived_runs.checkpoints_directory(run, checkpoint),
         checkpoint=checkpoint,

@@ -158,14 +158,19 @@ class CheckpointStore:
         best_count = (policy.best_count or 1) if policy.keep_best else 0
         best_steps = {stored.step for stored in _best_first(complete, policy.best)[:best_count]}
         for stored in complete[policy.keep :]:
-            if stored.step not in best_steps and not self._is_held(stored.step):
+            if stored.step not in best_steps and not self._current_holds(stored.step):
                 self._discard(stored)
 
     def discard_after(self, step: int) -> None:
-        """Removes all checkpoints of later steps, or none if someone has copied one of them here."""
+        """Removes all checkpoints of later steps, or none if one was copied here, or another run needs it."""
         later = {number: stored for number, stored in self.scan().items() if number > step}
         for number, stored in later.items():
             folder = self.folder(number)
+            if holds := [name for name in self._current_holds(number) if "." in name]:  # A download has no holder.
+                raise UserError(
+                    f"another run or an export is about to read {folder}; go back once it has, or if it is gone, "
+                    f"remove {self._holds / holds[0]}"
+                )
             self._disown_if_replaced(folder)
             if isinstance(stored, StoredCheckpoint) and _MANIFEST not in self._owned.files(folder):
                 raise UserError(f"{folder} was not written by nrl, and the run would resume from it; move it elsewhere")
@@ -209,12 +214,13 @@ class CheckpointStore:
         matches = (re.fullmatch(_STEP, name) for name in fs.names(self.path))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def _is_held(self, step: int) -> bool:
+    def _current_holds(self, step: int) -> list[str]:
+        names = []
         for name in self._holds_of(step):
             with suppress(FileNotFoundError, ValueError):
                 if float(fs.read(self._holds / name)) > time.time():
-                    return True
-        return False
+                    names.append(name)
+        return names
 
     def _hold_file(self, step: int, holder: str | None) -> Path:
         return self._holds / (f"{step}.{holder}" if holder else str(step))

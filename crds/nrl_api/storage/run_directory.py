@@ -244,9 +244,10 @@ class RunDirectory:
                 self.owned.remove_file(path)
 
     def discard_after(self, step: int) -> None:
-        """Removes the checkpoints after `step`, and ends the claim that `model/` is this run's result."""
+        """Removes the checkpoints after `step`, and the exported model if it is of a later step."""
         self.checkpoints.discard_after(step)
         if (self.exported_step() or 0) > step:
+            self.owned.remove_folder(self.model)
             self._record_export(None)
 
     def clear_unfinished(self) -> None:

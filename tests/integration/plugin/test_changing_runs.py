@@ -3,7 +3,10 @@
 import io
 import json
 import os
+import signal
+from contextlib import nullcontext
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,6 +16,7 @@ from e2e.cluster import tools
 from e2e.cluster.shell import until
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.launch import resuming, serving
+from kubectl_nrl.launch.follow import RunEndedError
 from kubectl_nrl.launch.run_changes import RunChanges
 from kubectl_nrl.storage.client import StorageClient
 from nrl_api.errors import UserError
@@ -284,3 +288,49 @@ def test_an_export_must_go_where_it_lasts(nrl, kubectl):
     request = serving.export_request(kubectl.get_run("demo"), "best")
     assert request.checkpoint == "50"
     assert request.destination == "/workspace/models/demo-step-50"
+
+
+def test_all_of_the_algorithm_but_its_name_may_change(nrl, kubectl):
+    create(kubectl, "Suspended", suspend=True)
+    assert "spec.algorithm.name: cannot change" in nrl("resume", "demo", "--set=algorithm.name=dapo")[2]
+    assert nrl("resume", "demo", "--set=algorithm.groupSize=4", "--set=algorithm.kl.coefficient=0.1")[0] == 0
+    assert spec_of(kubectl)["algorithm"]["kl"]["coefficient"] == 0.1
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "words"),
+    [
+        ({}, ["--set=resume.rewind.step=50"], "give --step"),
+        ({"training": {"epochs": 2}}, ["--set=training.epochs=1"], "as with --set training.epochs=4"),
+        ({"training": {"epochs": 2}}, ["--set=training.batchSize=512"], "has finished all"),
+        ({"buffer": {"kind": "files"}}, ["--step=50", "--yes"], "keeps the later steps"),
+        ({"warmUp": {"steps": 2}, "data": {"warmUp": {"path": "a/b"}}}, ["--set=warmUp.steps=5"], "cannot change"),
+    ],
+)
+def test_a_resume_that_could_not_work_changes_nothing(nrl, kubectl, changes, flags, words):
+    create(kubectl, "Succeeded", **changes)
+    assert words in nrl("resume", "demo", *flags)[2]
+    assert kubectl.get_run("demo")["metadata"]["generation"] == 1
+
+
+@pytest.mark.parametrize("argument", ["--api-key", "--api_key=secret", "--host=127.0.0.2"])
+def test_a_server_keeps_its_own_key_and_address(nrl, kubectl, argument):
+    create(kubectl, "Succeeded")
+    assert "nrl chooses the server's address and key" in nrl("serve", "demo", "--", argument)[2]
+
+
+def test_a_server_is_deleted_whatever_ends_the_block_or_the_wait(kubectl, monkeypatch):
+    """No pod runs here, so the wait for it and the forwarded port are stand-ins."""
+
+    def serve_until(error):
+        with pytest.raises(error), serving.connected(kubectl, serving.start_server(kubectl, run, "best")):
+            raise RunEndedError("another run has ended")
+        return [item["metadata"]["name"] for item in kubectl.json("get", "rlruns")["items"]]
+
+    create(kubectl, "Succeeded")
+    run = kubectl.get_run("demo")
+    monkeypatch.setattr(serving, "forward_port", lambda *_: nullcontext(SimpleNamespace(port=1)))
+    monkeypatch.setattr(serving, "_wait_for_server", lambda *_: ("pod", "key"))
+    assert serve_until(RunEndedError) == ["demo"]
+    monkeypatch.setattr(serving, "_wait_for_server", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert serve_until(SystemExit) == ["demo"]

@@ -98,6 +98,16 @@ class ExperienceBuffer:
         return self._read_header() is not None
 
     @_with_retries
+    def require_no_steps_after(self, step: int) -> None:
+        """Refuses to let the writer go back to `step`, since the steps that it has given up would stay."""
+        header = self._read_header()
+        if header and header.size and header.last_step > step:
+            raise UserError(
+                f"spec.resume.rewind: {self.location} keeps the steps up to {header.last_step}, since a reader may "
+                "have used them; name a new buffer to go back"
+            )
+
+    @_with_retries
     def begin(self, vocabulary: str, step: int) -> None:
         """Creates or reopens the buffer for writing after `step`. Later steps that are there already stay."""
         self._vocabulary = vocabulary

@@ -94,4 +94,6 @@ def checked_buffer(
             require_comparable(buffer.take(0, 1) or (), spec.algorithm)
         else:
             log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
+    elif rewind := resume_points.pending_rewind(directory, spec):
+        buffer.require_no_steps_after(rewind.step)
     return buffer

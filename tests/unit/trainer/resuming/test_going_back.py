@@ -82,6 +82,7 @@ def test_going_back_removes_only_nrls_own_files_and_withdraws_the_model(director
     assert saved_steps(directory) == [0]
     assert notes.read_text() == "mine"
     assert directory.exported_step() is None
+    assert not directory.model.exists()
 
 
 def test_a_later_checkpoint_that_was_copied_in_stops_it_before_anything_goes(directory, tmp_path):
@@ -103,3 +104,14 @@ def test_another_runs_hold_outlasts_a_downloads_and_ends_when_it_lets_go(directo
     store.release("heir")
     store.prune(policy)
     assert saved_steps(directory) == [6]
+
+
+def test_another_runs_hold_stops_it_before_anything_goes_and_a_downloads_does_not(directory):
+    directory.checkpoints.hold("4", Best(), "heir")
+    directory.checkpoints.hold("6", Best())
+    with pytest.raises(UserError, match=r"about to read .*step-4"):
+        directory.discard_after(2)
+    assert saved_steps(directory) == [6, 4, 2, 0]
+    directory.checkpoints.release("heir")
+    directory.discard_after(2)
+    assert saved_steps(directory) == [2, 0]
