@@ -27,7 +27,7 @@ def query_for(
     fields: dict[str, object] = {"order": order, "text": search, "row_id": row, "source": source, "step": step}
     if evaluation or spec.get("mode") in ("evaluate", "learn"):
         fields["split"] = "eval"
-    elif not source:
+    elif not source or source in _training_sources(spec):  # An evaluation set may have the same name.
         fields["split"] = "train"
     default_limit = _DEFAULT_LIMIT if row is None else _DEFAULT_LIMIT_FOR_A_ROW
     try:
@@ -53,3 +53,7 @@ def why_none(name: str, spec: dict[str, Any], query: FindRollouts, found: FoundR
         return f"{name} has no completions of that source; {suggestion(query.wanted.source, found.sources)}"
     first, last = found.steps
     return f"no completion of {name} matches; it has those of steps {first} to {last}"
+
+
+def _training_sources(spec: dict[str, Any]) -> list[str | None]:
+    return [source.get("name") for source in spec.get("data", {}).get("mixture", ())] or ["train"]

@@ -10,6 +10,7 @@ import pytest
 
 import nrl as client
 from kubectl_nrl.storage.downloads import Downloader
+from kubectl_nrl.storage.rollouts import query_for
 from nrl_trainer.stored_rollouts.rows import GeneratedRows
 from tests.support.plugin.stored_runs import StandIn, contents
 from tests.support.stored_rollouts import episode, group, step_rows, store, writer_for
@@ -147,3 +148,9 @@ def test_a_sqlite_buffer_is_not_downloaded_in_the_middle_of_a_write(tmp_path, nr
 )
 def test_other_buffers_are_refused_with_the_reason(tmp_path, nrl, buffer, words):
     assert words in nrl("download", str(finished_run(tmp_path / "a", buffer=buffer).path), "--buffer")[2]
+
+
+def test_a_name_that_a_source_and_an_evaluation_set_share_means_the_source():
+    spec = {"data": {"mixture": [{"name": "gsm8k"}], "eval": [{"name": "gsm8k"}]}}
+    assert query_for(spec, source="gsm8k").wanted.split == "train"
+    assert query_for(spec, source="gsm8k", evaluation=True).wanted.split == "eval"
