@@ -20,6 +20,7 @@ updates equal those of a plain PyTorch statement of each recipe. Neither has bee
 ## What stays different
 
 - **Defaults.** A port must also carry over what the other framework has by default. The notes below name such values.
+- **The optimizer** is always AdamW.
 - **Weight decay** applies to every trained weight, as in verl's and NeMo-RL's FSDP backends. TRL and Megatron's own
   optimizer leave out biases and norms.
 - **`group-normalized`** adds 10⁻⁴ to the standard deviation, as TRL does. verl adds 10⁻⁶.

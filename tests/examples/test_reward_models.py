@@ -5,14 +5,16 @@ import random
 import shutil
 from statistics import fmean
 
+import pandas
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_operator.manifests.merge import merge
 from nrl_trainer.checkpointing import from_run
 from nrl_trainer.code_snapshot import CodeSnapshot
-from tests.support.common import tiny_model, write_rows
+from tests.support.common import SHARED_DATA, tiny_model, write_rows
 from tests.support.example_launching import copy_example, launch
 from tests.support.trainer import in_process
 from tests.support.trainer.checking import refused
@@ -21,6 +23,7 @@ from tests.support.trainer.in_process import bits, column
 pytestmark = pytest.mark.slow
 PROMPTS = [f"{number}+{number}?" for number in range(4)]
 VOWELS = "aeiou"
+PREFERENCES = SHARED_DATA / "preferences/instruction-data-with-preference.json"
 
 
 def pairs(count, seed):
@@ -173,3 +176,25 @@ def test_a_reward_model_on_vllm_gives_the_run_of_one_on_transformers(folder, tra
     directory = launch(file, tmp_path / "vllm", *settings)
     for name in ("reward", "rewardStd", "gradNorm"):
         assert column(directory, name) == pytest.approx(column(expected, name), rel=1e-3)
+
+
+@pytest.mark.skipif(not PREFERENCES.is_file(), reason="needs the data in ../shared/data")
+def test_public_preferences_give_a_reward_model_that_beats_chance_and_drives_grpo(tmp_path):
+    rows = json.loads(PREFERENCES.read_text())
+    tiny_model(tmp_path / "model", max_position_embeddings=1024)
+    write_rows(tmp_path / "pairs.jsonl", rows[:-200])
+    write_rows(tmp_path / "held-out.jsonl", rows[-200:])
+    document = merge(learning(steps=50), {"data": {"maxTokens": 1024, "maxPromptTokens": 512}})
+    reward_model = in_process.train(document, tmp_path / "reward-model", tmp_path)
+    accuracy = reward_model.evaluations()[-1]["eval/held-out/accuracy"]
+
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": row["instruction"]} for row in rows[:100]])
+    write_rows(tmp_path / "test.jsonl", [{"prompt": row["instruction"]} for row in rows[-50:]])
+    data = {"eval": [{"path": "test.jsonl", "samples": 4}], "maxPromptTokens": 256}
+    policy = in_process.train(merge(using(reward_model.model, steps=25), {"data": data}), tmp_path / "policy", tmp_path)
+    evaluated = pandas.read_parquet(policy.rollouts).query("split == 'eval'")
+    by_prompt = evaluated.pivot_table("reward", index="row_id", columns="step")
+    gains = by_prompt[25] - by_prompt[0]
+    print(f"The accuracy is {accuracy}, and the held-out reward rose by {gains.mean():.2f} ± {gains.sem():.2f}")
+    assert accuracy > 0.6  # Chance gives over 0.6 on 200 pairs in 2 of 1,000 tries.
+    assert gains.mean() > 3 * gains.sem()

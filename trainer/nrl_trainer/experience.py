@@ -80,6 +80,11 @@ class Group:
         """Those of the episodes that have been scored."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
 
+    def lacks_reward(self, label: str | None, reward_labels: set[str]) -> bool:
+        """Whether `label` belongs to one of those rewards, and that did not apply to some episode."""
+        owners = [owner for owner in reward_labels if label and f"{label}.".startswith(f"{owner}.")]
+        return any(owner not in episode.parts for owner in owners for episode in self.episodes)
+
     def rewards_by(self, label: str | None, label_field: str) -> list[float]:
         """Returns one part of each episode's reward, or without a label the whole. `label_field` is for the error."""
         if not label:

@@ -4959,6 +4959,12 @@ spec:
                   hash:
                     type: string
                     description: Identifies the fields of which a change would resume the run.
+                  steps:
+                    type: integer
+                    description: The most `spec.training.steps` that the run has finished.
+                  epochs:
+                    type: number
+                    description: The most `spec.training.epochs` that it has finished.
                   resumeCount:
                     type: integer
                     default: 0

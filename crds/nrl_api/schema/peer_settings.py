@@ -46,7 +46,13 @@ _DATA = (
     ),
     Setting("data.shuffle", "data.shuffle", "shuffle_dataset", "data.shuffle"),
     Setting("data.maxPromptTokens", "data.max_prompt_length", "", "data.max_input_seq_length"),
-    Setting("data.maxTokens", "rollout.max_model_len", "max_length", "policy.max_total_sequence_length"),
+    Setting(
+        "data.maxTokens",
+        "rollout.max_model_len",
+        "max_length",
+        "policy.max_total_sequence_length",
+        "In RL without a workflow, the default of 4096 sets no limit, so write 4095 for that",
+    ),
     Setting(
         "data.overlong",
         "data.truncation data.filter_overlong_prompts",

@@ -16,7 +16,7 @@ from nrl_api.schema.cel import cel_rules, enforce
 from nrl_api.schema.markers import Affects, Changes, Needs, ReadBy
 from nrl_api.schema.string_types import Argument, LabelName, LabelValue, RunName, Word
 from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes, sweep, teachers
-from nrl_api.spec.algorithm import Algorithm
+from nrl_api.spec.algorithm import GROUP_ADVANTAGES, Algorithm
 from nrl_api.spec.auxiliary_models import MAX_MODELS, AuxiliaryModel
 from nrl_api.spec.buffer import Buffer
 from nrl_api.spec.code import Code
@@ -309,6 +309,21 @@ class TrainingSpec(Spec):
             raise FieldError("data.curriculum", "needs hardBelow or easyAbove, since a group has one completion")
         return self
 
+    @model_validator(mode="after")
+    def _check_sources_without_rewards(self) -> Self:
+        algorithm = self.algorithm
+        if algorithm.name != "distill" or self.mode == "evaluate":
+            return self
+        if not self.has_training_rewards and algorithm.sampling != "all":
+            raise FieldError("algorithm.sampling", "chooses groups by their rewards, and the run has none; remove it")
+        has_unscored_source = any(map(self.is_only_distilled, self.data.sets))
+        compares_across_groups = algorithm.advantage not in (*GROUP_ADVANTAGES, "none")
+        if self.has_training_rewards and has_unscored_source and compares_across_groups:
+            raise FieldError(
+                "algorithm.advantage", "must compare within groups, since some sources of data.mixture have no rewards"
+            )
+        return self
+
     @property
     def learns(self) -> bool:
         """Whether the run updates the model's weights."""
@@ -364,6 +379,18 @@ class TrainingSpec(Spec):
         if isinstance(data_set, EvalSet):
             return None
         return (data_set.teacher if isinstance(data_set, Source) else None) or self.algorithm.teacher
+
+    def is_only_distilled(self, data_field: str) -> bool:
+        """Whether the completions for `spec.data.<data_field>` have a teacher, and nothing that scores them."""
+        if self.algorithm.name != "distill" or self.rewards or self.workflow or self.mode == "learn":
+            return False
+        is_sampled_for = data_field.startswith(("train", "mixture"))
+        return is_sampled_for and f"data.{data_field}.rewards" not in self.reward_lists
+
+    @property
+    def reward_labels(self) -> set[str]:
+        """The labels of all rewards, under which they are parts of a completion's reward."""
+        return {reward.curve for rewards in self.reward_lists.values() for reward in rewards}
 
     @property
     def round_size(self) -> int:

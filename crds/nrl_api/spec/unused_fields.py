@@ -53,7 +53,7 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[list[str], str]]:
     if has_one_update and "loss" not in algorithm.functions and not spec.model.has_dropout:
         yield ["algorithm.clip"], "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
     if not spec.has_training_rewards:
-        yield ["algorithm.advantage", "algorithm.sampling"], "the run has no rewards to compare"
+        yield ["algorithm.advantage"], "the run has no rewards to compare"
     if algorithm.advantage == "none":
         reward_terms = ["algorithm.overlongPenalty", "algorithm.discount", "algorithm.kl.inReward"]
         yield reward_terms, "algorithm.advantage is none, so no reward is learned from"

@@ -126,7 +126,8 @@ def _needs_conversion(spec: TrainingSpec, other_run: TrainedRun) -> bool:
     other = other_run.model
     has_other_config = spec.model.config_overrides not in (None, other.config_overrides)
     has_other_tokenizer = spec.model.tokenizer not in (None, other.tokenizer)
-    is_other_model = spec.model.lora != other.lora or has_other_config or has_other_tokenizer
+    own_lora, other_lora = (lora and lora.model_dump(exclude={"dropout"}) for lora in (spec.model.lora, other.lora))
+    is_other_model = own_lora != other_lora or has_other_config or has_other_tokenizer
     was_reward_model = other_run.record.spec.get("algorithm", {}).get("name") == "reward-model"
     has_other_head = was_reward_model != spec.algorithm.trains_reward_model
     base_is_the_other_runs = Path(other.name) == other_run.directory.base_model

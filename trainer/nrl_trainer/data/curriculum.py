@@ -61,8 +61,11 @@ class CurriculumOrder:
         return [self._rows.take(position, 1)[0] for position in self._chosen[start : start + count]]
 
     def finish_round(self, groups: Iterable[Group]) -> None:
-        """Records how the round at the cursor has gone, and moves past it. A row without a group keeps its streak."""
+        """Records how the round at the cursor has gone, and moves past it. A row without a score keeps its streak."""
+        reward_labels = self._spec.reward_labels
         for group in groups:
+            if group.lacks_reward(self._settings.metric, reward_labels):
+                continue
             row_index = group.prompt.row_index
             assert row_index is not None, "the prompt came from a data set"
             streaks = self._streaks.setdefault(group.prompt.field, bytearray())

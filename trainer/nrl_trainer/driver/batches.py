@@ -120,11 +120,7 @@ class BatchBuilder:
     def add(self, groups: list[Group], generated: Sequence[Group] = ()) -> None:
         """Takes one round's scored groups. If this run has generated them, it also takes them as they were before."""
         self._generated += generated
-        keeps = self._inputs.algorithm_fns.sampling
-        for group in groups:
-            rewards = group.rewards_by(self._spec.algorithm.filter_metric, "spec.algorithm.filterMetric")
-            if keeps(rewards=rewards, completions=[episode.text for episode in group.episodes]):
-                self._kept.append(group)
+        self._kept += filter(self._keeps, groups)
         self._drawn += groups
         self._rounds += 1
         if self._curriculum:
@@ -138,6 +134,16 @@ class BatchBuilder:
         examples = self._expert_examples(groups)
         curriculum = self._curriculum.state if self._curriculum else None
         return Batch(self.cursor, groups, examples, self._metrics(), self._generated, self._drawn, curriculum)
+
+    def _keeps(self, group: Group) -> bool:
+        """Whether `algorithm.sampling` keeps the group. One that has no rewards to go by is kept."""
+        spec = self._spec
+        label = spec.algorithm.filter_metric
+        if spec.is_only_distilled(group.prompt.field) or group.lacks_reward(label, spec.reward_labels):
+            return True
+        rewards = group.rewards_by(label, "spec.algorithm.filterMetric")
+        completions = [episode.text for episode in group.episodes]
+        return bool(self._inputs.algorithm_fns.sampling(rewards=rewards, completions=completions))
 
     def _metrics(self) -> dict[str, float]:
         """Returns the metrics of all that was drawn, be it kept or not."""

@@ -75,7 +75,7 @@ class Learner:
         step = state.step + 1 - warm_up_steps  # Counted from the end of the warm-up.
         critic_only_steps = self.spec.algorithm.critic.warm_up_steps  # The policy's schedule begins after them.
         scheduled_steps = self.total_steps - warm_up_steps - critic_only_steps
-        lr = lr_schedule.learning_rate(training, step - critic_only_steps, scheduled_steps)
+        lr = lr_schedule.learning_rate(training, max(1, step - critic_only_steps), scheduled_steps)
         if warm_up and step <= 0:
             lr = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
             samples = self._weighted(self._samples_of(examples), _TOKEN_MEAN)

@@ -78,8 +78,7 @@ def require_fit_to_teach(auxiliary: AuxiliarySettings, info: AuxiliaryModelInfo,
     if info.max_prompt_tokens < policy.max_length:
         raise UserError(
             f"{field}: it reads up to {info.max_prompt_tokens} tokens, and a prompt with its completion may have "
-            f"{policy.max_length}; lower spec.data.maxPromptTokens or spec.rollout.maxNewTokens, or raise its "
-            "maxPromptTokens"
+            f"{policy.max_length}; lower spec.data.maxTokens, or raise its maxPromptTokens"
         )
 
 

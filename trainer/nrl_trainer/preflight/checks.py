@@ -109,7 +109,7 @@ def check_run(
     # What needs both the data and the model.
     data = data_checks.render(policy.tokenizer, policy.context_length, policy.declared_stop_tokens)
     buffer = check("spec.buffer", lambda: storage.checked_buffer(spec, directory, name, uid, policy.model))
-    total_steps = check("spec.training.epochs", lambda: settings.total_steps(spec, data, buffer))
+    total_steps = check("spec.training.epochs", lambda: settings.total_steps(spec, data, buffer, resume_point))
     check("spec.algorithm.critic", lambda: settings.require_policy_steps(spec, total_steps))
     template_fingerprint = custom_template.fingerprint(policy.tokenizer, spec.model)
 

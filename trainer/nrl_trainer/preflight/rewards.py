@@ -126,7 +126,8 @@ class RewardChecks:
         """Checks that every list of rewards that scores training rows can give the label."""
         spec = self._spec
         fields = [field for field in spec.data.sets if field.startswith(("train", "mixture"))]
-        for list_field in dict.fromkeys(reward_list_field(spec, field) for field in fields):
+        scored_fields = [field for field in fields if not spec.is_only_distilled(field)]
+        for list_field in dict.fromkeys(reward_list_field(spec, field) for field in scored_fields):
             problem = f"{label_field}: {label} is none of spec.{list_field}"
             rewards = spec.reward_lists.get(list_field, [])
             self._findings.check(label_field, partial(require_known_label, label, rewards, spec, problem))

@@ -13,6 +13,7 @@ from nrl_trainer.monitors.libraries import require_libraries
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import RAY, TORCH, TRANSFORMERS, VLLM
+from nrl_trainer.resuming.resume_points import ResumePoint
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ def check(spec: TrainingSpec, image: ImageChecks, findings: Findings) -> None:
             findings.check("spec.rollout.engineArgs", partial(_require_known_engine_argument, spec, name))
 
 
-def total_steps(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:
+def total_steps(
+    spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None, resume_point: ResumePoint | None
+) -> int | None:
     """Returns the run's steps, with the warm-up's, or None if they depend on data that could not be read.
 
     With epochs and a sampling that leaves groups out, that is the most that it can take.
@@ -44,7 +47,14 @@ def total_steps(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuf
     num_rows = rows_of_all_epochs(spec, data, buffer)
     if not num_rows:
         return None
-    return _warm_up_steps(spec) + math.ceil(num_rows / spec.round_size)
+    steps_from_the_start = _warm_up_steps(spec) + math.ceil(num_rows / spec.round_size)
+    if not resume_point or resume_point.step <= _warm_up_steps(spec):
+        return steps_from_the_start
+    # The earlier steps may have had another size, so the rows that are left decide.
+    rows_left = max(0, num_rows - resume_point.stored.manifest.cursor)
+    steps = resume_point.step + math.ceil(rows_left / spec.round_size)
+    # The learning rate's schedule goes by this number, so a resume that changes nothing must not lower it.
+    return steps if spec.algorithm.sampling == "all" else max(steps, steps_from_the_start)
 
 
 def rows_of_all_epochs(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:

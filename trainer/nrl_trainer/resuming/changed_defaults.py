@@ -41,6 +41,11 @@ def _since_version_1(spec: TrainingSpec) -> list[str]:
         "a mixture of experts is trained with the experts that the engine chose": (
             is_policy_gradient and spec.mode == "train" and spec.training.router_replay
         ),
+        "data.maxTokens also limits a prompt together with its sampled completion": (
+            algorithm.is_online
+            and spec.max_episode_tokens < spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
+            and not spec.workflow
+        ),
         "an update whose gradient is not finite is skipped": spec.learns,
         "the best checkpoint stays beside the newest ones": (
             spec.learns and spec.checkpoints.keep_best and not spec.checkpoints.best

@@ -62,11 +62,13 @@ def identity(
     """
     data = {key: value for key, value in leaves(spec.data.document()).items() if key != "eval"}
     data["mixture"] = [_source_identity(source) for source in spec.data.mixture or ()]
+    lora = spec.model.lora
+    adapter = lora and {key: value for key, value in lora.document().items() if key != "dropout"}
     optional = {"the buffer that it learns from": buffer, _CHAT_TEMPLATE_KEY: chat_template}
     return {
         MODEL_KEY: spec.model.model_dump(by_alias=True, exclude_none=True, exclude={"lora", "config_overrides"}),
         _MODEL_FILES_KEY: model_files,
-        _LORA_KEY: spec.model.lora and spec.model.lora.document(),
+        _LORA_KEY: adapter,
         _OVERRIDES_KEY: leaves(spec.model.config_overrides or {}),
         _ALGORITHM_KEY: spec.algorithm.name,
         "spec.algorithm.critic.model": spec.algorithm.critic.model,

@@ -21,6 +21,8 @@ from nrl_trainer.models.model_config import LoadOptions
 from nrl_trainer.models.remote_code import ONLY_THE_POLICY, RemoteCodeNeededError
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
+# vLLM reserves no memory for the logits of a prompt's tokens, which a teacher needs, so it must read few at a time.
+_TEACHER_ENGINE_ARGS = {"max_num_batched_tokens": 2048}
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,10 @@ class AuxiliarySettings:
         They are not validated as such, since a model that nothing learns from may be greedy or quantized.
         """
         names = ("engine", "max_new_tokens", "temperature", "tensor_parallel", "engine_args")
-        return Rollout().model_copy(update={name: getattr(self.model, name) for name in names})
+        settings = {name: getattr(self.model, name) for name in names}
+        if self.is_teacher and self.model.engine == "vllm":
+            settings["engine_args"] = _TEACHER_ENGINE_ARGS | (self.model.engine_args or {})
+        return Rollout().model_copy(update=settings)
 
     def chat(self, tokenizer: Any) -> ChatRenderer:
         """Returns the tokenizer's chat template with this model's `templateArgs`."""

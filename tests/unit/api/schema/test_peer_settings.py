@@ -30,7 +30,7 @@ def test_trls_names_are_those_of_the_installed_trl():
         trl.DPOConfig,
         trl.DistillationConfig,
         trl.ModelConfig,
-        trl.ScriptArguments,
+        pytest.importorskip("trl.scripts.grpo").GRPOScriptArguments,
     )
     known = {field.name for config in configs for field in dataclasses.fields(config)} | {"reward_funcs"}
     assert [name for setting in SETTINGS for name in setting.theirs["TRL"] if name not in known] == []
