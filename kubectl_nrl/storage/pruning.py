@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from pydantic import ValidationError
 
@@ -44,6 +45,20 @@ class RunInventory:
         """Returns the run whose directory this is, if that still exists."""
         return next((run for run in self.runs if folder_name(run) == folder.name), None)
 
+    def _inherits_model_in(self, run: Object, folder: RunFolder) -> bool:
+        """Whether `model.fromRun` leads, through runs that still exist, to a model in the folder."""
+        by_folder = {folder_name(other): other for other in self.runs}
+        while True:
+            from_run = run["spec"].get("model", {}).get("fromRun", {})
+            source_directory = run.get("status", {}).get("sourceDirectory") or from_run.get("name", "")
+            source = by_folder.pop(PurePosixPath(source_directory).name, None)
+            if not source:
+                return False
+            model = {key: value for key, value in source["spec"].get("model", {}).items() if key != "fromRun"}
+            if folder.name in json.dumps(model):
+                return True
+            run = source
+
     def reason_to_keep(self, folder: RunFolder) -> str | None:
         """Returns why the directory must stay, or None if it may be deleted."""
         owner = self.owner(folder)
@@ -53,7 +68,7 @@ class RunInventory:
         if owner and "keptCluster" in owner["status"]:
             return "its run's pods are kept"
         for run in self.runs:
-            if not _has_ended(run) and _reads_from(run, folder):
+            if not _has_ended(run) and (_reads_from(run, folder) or self._inherits_model_in(run, folder)):
                 return f"{qualified_name(run)} needs it"
         if owner:
             return None

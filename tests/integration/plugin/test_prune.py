@@ -41,6 +41,15 @@ def run(name, phase, spec=None, **status):
         ([run("successor", "Running", RESUMES, checkpoints=[{"step": 2}])], True, 9999, None),
         ([run("successor", "Failed", RESUMES)], True, 9999, None),
         ([run("successor", "Running", {"model": {"name": f"{PATH}/model"}}, checkpoints=[{}])], True, 9999, "needs it"),
+        (
+            [
+                run("sft", "Succeeded", {"model": {"name": f"{PATH}/model"}}),
+                run("next", "Running", FROM_RUN, sourceDirectory="/workspace/runs/sft-0123abcd", checkpoints=[{}]),
+            ],
+            True,
+            9999,
+            "other/next needs it",
+        ),
         ([run("old", "Suspended")], True, 9999, "stopped"),
         ([run("old", "Succeeded"), run("next", "Pending", FROM_RUN)], True, 9999, "other/next needs it"),
         ([run("next", "Starting", FROM_RUN, sourceDirectory=PATH)], True, 9999, "other/next needs it"),
