@@ -2986,7 +2986,8 @@ spec:
                         description: Says whether more or less is better. Defaults to `min` for a loss and for `teacherKl`,
                           and otherwise to `max`.
                     description: Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for
-                      sft, its `accuracy` for dpo and reward-model, and its `teacherKl` for distill.
+                      sft, its `accuracy` for dpo and reward-model, and its `teacherKl` for distill. With `data.curriculum`
+                      it is the first evaluation set's `reward`, or else the newest.
                   background:
                     type: boolean
                     default: true

@@ -163,8 +163,7 @@ def save_if_due(run: Run, stopwatch: Stopwatch) -> None:
         return
     with stopwatch.between_steps("save"):
         checkpointer.poll()
-        best = run.spec.checkpoints.best
-        may_be_best = best and best.metric in run.metrics_writer.evaluation(run.step)
+        may_be_best = run.spec.best_checkpoint.metric in run.metrics_writer.evaluation(run.step)
         guards_long_step = run.schedule.next_step_needs_checkpoint(run.step, run.metrics_writer.rows[-1])
         if checkpointer.is_requested(run.step) or checkpointer.is_due(run.step) or may_be_best or guards_long_step:
             run.save(wait=run.step == run.total_steps)

@@ -72,17 +72,22 @@ class Best(Strict):
         rule = spec.get("checkpoints", {}).get("best")
         if rule is not None:
             return cls.model_validate(rule)
+        if spec.get("data", {}).get("curriculum") is not None:  # Its steps' rewards are those of ever harder rows.
+            return cls._of_first_set(spec) or cls(metric="step")
         return cls.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
 
     @classmethod
     def of_evaluations(cls, spec: Json) -> Self | None:
         """Returns the criterion by which such a spec's evaluations are compared, or None if it has none."""
+        criterion = cls.of_spec(spec)
+        has_sets = bool(spec.get("data", {}).get("eval"))
+        return criterion if has_sets and criterion.metric.startswith("eval/") else cls._of_first_set(spec)
+
+    @classmethod
+    def _of_first_set(cls, spec: Json) -> Self | None:
         eval_sets = spec.get("data", {}).get("eval")
         if not eval_sets:
             return None
-        criterion = cls.of_spec(spec)
-        if criterion.metric.startswith("eval/"):
-            return criterion
         default = cls.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
         set_name = eval_sets[0].get("name", EvalSet.model_fields["name"].default)
         return cls(metric=f"eval/{set_name}/{default.metric}")
@@ -121,7 +126,8 @@ class Checkpoints(Strict):
     best: Annotated[Best | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None,
         description="Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for sft, "
-        "its `accuracy` for dpo and reward-model, and its `teacherKl` for distill.",
+        "its `accuracy` for dpo and reward-model, and its `teacherKl` for distill. With `data.curriculum` it is "
+        "the first evaluation set's `reward`, or else the newest.",
     )
     background: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=True,

@@ -331,8 +331,8 @@ class TrainingSpec(Spec):
 
     @property
     def best_checkpoint(self) -> Best:
-        """The criterion for the best checkpoint, with the algorithm's default filled in."""
-        return self.checkpoints.best or Best.for_algorithm(self.algorithm.name)
+        """The criterion for the best checkpoint, with the default filled in."""
+        return Best.of_spec(self.document())
 
     @property
     def has_engines(self) -> bool:

@@ -263,5 +263,7 @@ def best(newest_first: list[StoredCheckpoint], by: Best | None) -> StoredCheckpo
 def _best_first(newest_first: list[StoredCheckpoint], by: Best | None) -> list[StoredCheckpoint]:
     if not by:
         return []
+    if by.metric == "step":  # A manifest has that apart from its metrics.
+        return newest_first[:: by.sign]
     measured = (checkpoint for checkpoint in newest_first if by.metric in checkpoint.manifest.metrics)
     return sorted(measured, key=lambda checkpoint: -by.sign * checkpoint.manifest.metrics[by.metric])

@@ -5,7 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError
+from nrl_api.spec.recovery import Best
 from nrl_api.spec.root import TrainingSpec
+from nrl_api.storage import checkpoints
 from nrl_operator.manifests.merge import merge
 from tests.support.common import tiny_model, write_rows
 from tests.support.trainer import in_process
@@ -125,3 +127,11 @@ def test_a_run_goes_back_only_with_a_new_buffer(train, tmp_path):
     directory = train(changes, rewind, {"buffer": {"path": str(tmp_path / "new")}})
     assert [file.name for file in (tmp_path / "new").rglob("step-*")] == ["step-2.jsonl"]
     assert directory.exported_step() == 2
+
+
+@pytest.mark.parametrize(("eval_sets", "metric"), [(None, "step"), ([{"path": "rows.jsonl"}], "eval/test/reward")])
+def test_a_curriculums_biased_reward_does_not_choose_the_best_checkpoint(train, eval_sets, metric):
+    directory = train({"data": {"curriculum": {}, "eval": eval_sets}, "checkpoints": {"everySteps": 1}})
+    criterion = Best.of_spec(directory.record().spec)
+    assert criterion.metric == metric
+    assert checkpoints.best(directory.checkpoints.complete(), criterion).step == 2
