@@ -91,7 +91,8 @@ def test_the_choice_stands_while_its_checkpoint_does(trained, resolve):
     resolve("latest")
     write_checkpoint(source, 6, {"__0_0.distcp": b"6"})
     assert resolve("latest")[0].resume_from.path.endswith("step-4")
-    source.discard_after(2)
+    for step in (4, 6):
+        shutil.rmtree(source.checkpoints.folder(step))
     assert resolve("latest")[0].resume_from.path.endswith("step-2")
 
 
