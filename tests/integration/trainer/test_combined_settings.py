@@ -14,14 +14,14 @@ from tests.support.trainer import in_process
 from tests.support.trainer.in_process import bits, column
 
 pytestmark = pytest.mark.slow
-MARKS = """
+SCORES = """
 def varied(completions, **_):
     return [sum(map(ord, text)) / 1000 for text in completions]
 
 def not_for_three(completions, answer, **_):
     return [None if right == "3" else len(text) % 2 for text, right in zip(completions, answer)]
 """
-REWARDS = [{"name": "marks:varied"}]
+REWARDS = [{"name": "scores:varied"}]
 RUN = {
     "model": {"name": "model", "dtype": "float32"},
     "algorithm": {"groupSize": 4},
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("combined")
     tiny_model(folder / "model")
     write_rows(folder / "rows.jsonl", [{"prompt": f"{number}+0?", "answer": str(number)} for number in range(8)])
-    (folder / "marks.py").write_text(MARKS)
+    (folder / "scores.py").write_text(SCORES)
     return folder
 
 
@@ -62,7 +62,7 @@ def train(folder, tmp_path):
 
 
 def test_dynamic_sampling_keeps_a_source_that_only_a_teacher_judges(train):
-    directory = train(PARTLY_SCORED, {"algorithm": {"sampling": "dynamic", "filterMetric": "marks:varied"}})
+    directory = train(PARTLY_SCORED, {"algorithm": {"sampling": "dynamic", "filterMetric": "scores:varied"}})
     learned_from = pandas.read_parquet(directory.rollouts).dropna(subset="advantage")
     assert set(learned_from.source) == {"scored", "taught"}
     assert column(directory, "keptShare") == [1, 1]
@@ -83,12 +83,12 @@ def test_rewards_that_are_not_there_are_never_compared(changes, algorithm, words
 @pytest.mark.parametrize(
     "changes",
     [
-        {"algorithm": {"sampling": "dynamic", "filterMetric": "marks:not_for_three"}},
-        {"data": {"curriculum": {"metric": "marks:not_for_three"}}},
+        {"algorithm": {"sampling": "dynamic", "filterMetric": "scores:not_for_three"}},
+        {"data": {"curriculum": {"metric": "scores:not_for_three"}}},
     ],
 )
 def test_a_row_that_the_chosen_reward_does_not_apply_to_is_learned_from(train, changes):
-    directory = train({"rewards": [*REWARDS, {"name": "marks:not_for_three"}], "training": {"batchSize": 8}}, changes)
+    directory = train({"rewards": [*REWARDS, {"name": "scores:not_for_three"}], "training": {"batchSize": 8}}, changes)
     assert 3 in set(pandas.read_parquet(directory.rollouts).dropna(subset="advantage").row_id)
 
 
