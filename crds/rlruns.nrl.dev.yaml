@@ -806,264 +806,6 @@ spec:
                           maxLength: 32768
                           description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
                             Without it, the prompt is one column.
-                        name:
-                          type: string
-                          maxLength: 63
-                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                          description: The name of this source in the metrics.
-                        weight:
-                          type: number
-                          maximum: 1000000000
-                          exclusiveMinimum: true
-                          default: 1.0
-                          description: The relative share of the rows that this source gives, whatever its size.
-                          minimum: 0
-                        rewards:
-                          type: array
-                          items:
-                            type: object
-                            properties:
-                              name:
-                                type: string
-                                maxLength: 200
-                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
-                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
-                                  TRL or for verl.'
-                              label:
-                                type: string
-                                maxLength: 63
-                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The name of this reward in the metrics. Defaults to `name`.
-                              weight:
-                                type: number
-                                default: 1.0
-                                description: The weight of this reward in the sum.
-                              args:
-                                type: object
-                                description: Additional keyword arguments for your function.
-                                x-kubernetes-preserve-unknown-fields: true
-                              timeoutSeconds:
-                                type: integer
-                                maximum: 86400
-                                minimum: 1
-                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
-                                  to 5 for `math` and `regex`, and to no limit for your function.
-                              pattern:
-                                type: string
-                                minLength: 1
-                                maxLength: 1024
-                                description: A regular expression. `regex` looks for it in the completion. The first group
-                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
-                                  for `judge`.
-                              ignoreCase:
-                                type: boolean
-                                description: If true, `regex` and `exact` ignore case. Defaults to false.
-                              thinkTag:
-                                type: string
-                                maxLength: 63
-                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
-                                  too. Defaults to think.
-                              answerTag:
-                                type: string
-                                maxLength: 63
-                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the answer. By default the answer needs
-                                  none.
-                              targetTokens:
-                                type: integer
-                                maximum: 1048576
-                                minimum: 0
-                                description: The length of a completion that `length` scores highest. Defaults to 0.
-                              model:
-                                type: string
-                                maxLength: 63
-                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
-                                  to the first.
-                              prompt:
-                                type: string
-                                minLength: 1
-                                maxLength: 32768
-                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
-                                  `{answer}` and other columns.
-                              maxScore:
-                                type: number
-                                maximum: 1000000
-                                exclusiveMinimum: true
-                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
-                                  Defaults to 10.
-                                minimum: 0
-                            required:
-                            - name
-                            x-kubernetes-validations:
-                            - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
-                                "length", "reward-model", "judge"]))'
-                              message: only for module:function; remove it
-                              fieldPath: .args
-                            - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
-                                "length", "reward-model", "judge"]))'
-                              message: only for math, regex or module:function; remove it
-                              fieldPath: .timeoutSeconds
-                            - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
-                              message: only for regex, exact or judge; remove it
-                              fieldPath: .pattern
-                            - rule: '!((self.?ignoreCase.hasValue()) && !(self.?name.orValue("") in ["regex", "exact"]))'
-                              message: only for regex or exact; remove it
-                              fieldPath: .ignoreCase
-                            - rule: '!((self.?thinkTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
-                              message: only for format; remove it
-                              fieldPath: .thinkTag
-                            - rule: '!((self.?answerTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
-                              message: only for format; remove it
-                              fieldPath: .answerTag
-                            - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
-                              message: only for length; remove it
-                              fieldPath: .targetTokens
-                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["reward-model", "judge"]))'
-                              message: only for reward-model or judge; remove it
-                              fieldPath: .model
-                            - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
-                              message: only for judge; remove it
-                              fieldPath: .prompt
-                            - rule: '!((self.?maxScore.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
-                              message: only for judge; remove it
-                              fieldPath: .maxScore
-                            - rule: '!((self.?name.orValue("") in ["regex"]) && !(self.?pattern.hasValue()))'
-                              message: required for regex
-                              fieldPath: .pattern
-                            - rule: '!((self.?name.orValue("") in ["judge"]) && !(self.?prompt.hasValue()))'
-                              message: required for judge
-                              fieldPath: .prompt
-                          minItems: 1
-                          maxItems: 16
-                          x-kubernetes-validations:
-                          - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
-                              : b.name)))'
-                            message: each name may be given once; give each its own label
-                          description: The rewards for this source's rows, in place of `spec.rewards`.
-                        teacher:
-                          type: string
-                          maxLength: 63
-                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                          description: The teacher for this source's rows, in place of `spec.algorithm.teacher`.
-                      required:
-                      - path
-                      - name
-                      x-kubernetes-validations:
-                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
-                        message: takes the place of columns.prompt and columns.text; give only one of them
-                        fieldPath: .promptTemplate
-                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                        message: the tasks are builtin:counting
-                        fieldPath: .path
-                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
-                        message: only a Hugging Face data set has one
-                        fieldPath: .subset
-                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
-                        message: only a Hugging Face data set has one
-                        fieldPath: .split
-                      - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
-                        message: only a Hugging Face data set has one
-                        fieldPath: .revision
-                    minItems: 1
-                    maxItems: 16
-                    description: In place of `train`, mixes several sources by weight.
-                  eval:
-                    type: array
-                    items:
-                      type: object
-                      properties:
-                        path:
-                          type: string
-                          minLength: 1
-                          maxLength: 1024
-                          description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
-                        subset:
-                          type: string
-                          minLength: 1
-                          maxLength: 1024
-                          description: The configuration of a Hugging Face data set.
-                        split:
-                          type: string
-                          minLength: 1
-                          maxLength: 1024
-                          description: The split of a Hugging Face data set. Defaults to `train`.
-                        revision:
-                          type: string
-                          maxLength: 512
-                          pattern: ^\S+$
-                          description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
-                            the commit that its first attempt finds.
-                        columns:
-                          type: object
-                          properties:
-                            prompt:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
-                                question, problem, query, instruction, messages or conversations.
-                            answer:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                                for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
-                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
-                                turn that ends the prompt; or label.
-                            reply:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column of completions that SFT learns. Defaults to the prompt's own assistant
-                                turns, or the first there is of completion, response, output, answer and chosen.
-                            text:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: A column of plain text, all of which SFT learns. Defaults to text, if there is
-                                no column of prompts.
-                            chosen:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
-                                or in ms-swift's layout to messages or response.
-                            rejected:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
-                                or rejected_response.
-                            images:
-                              type: string
-                              minLength: 1
-                              maxLength: 1024
-                              description: The column of images, for a vision-language model. Defaults to images or image.
-                          x-kubernetes-validations:
-                          - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
-                              (self.?answer.hasValue())))'
-                            message: is learned whole; give it alone
-                            fieldPath: .text
-                          description: Says which columns hold the prompt, the answer and so on.
-                          default: {}
-                        promptTemplate:
-                          type: string
-                          minLength: 1
-                          maxLength: 32768
-                          description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
-                            Without it, the prompt is one column.
-                        name:
-                          type: string
-                          maxLength: 63
-                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                          default: test
-                          description: The name of this set in the metrics, as in `eval/test/reward`.
                         rewards:
                           type: array
                           items:
@@ -1189,6 +931,459 @@ spec:
                               : b.name)))'
                             message: each name may be given once; give each its own label
                           description: The rewards for this set's rows, in place of `spec.rewards`.
+                        workflow:
+                          type: object
+                          properties:
+                            timeoutSeconds:
+                              type: integer
+                              maximum: 86400
+                              minimum: 1
+                              default: 600
+                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
+                                does not count.
+                            maxTurns:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 32
+                              description: The most completions in an episode, after which it is truncated.
+                            retries:
+                              type: integer
+                              maximum: 10
+                              minimum: 0
+                              default: 1
+                              description: The number of further tries at an episode after an error or a time-out.
+                            concurrency:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 256
+                              description: The most episodes that run at a time.
+                            name:
+                              type: string
+                              maxLength: 200
+                              pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                              description: The workflow as `module:function`. It may be plain or async.
+                            args:
+                              type: object
+                              description: Additional keyword arguments for the function.
+                              x-kubernetes-preserve-unknown-fields: true
+                            tools:
+                              type: array
+                              items:
+                                enum:
+                                - shell
+                                - python
+                                type: string
+                              minItems: 1
+                              maxItems: 2
+                              description: In place of `name`, lets the model call these tools in its episode's sandbox until
+                                it answers without a call.
+                          x-kubernetes-validations:
+                          - rule: '!!((self.?name.hasValue()) || (self.?tools.hasValue()))'
+                            message: required, or else tools
+                            fieldPath: .name
+                          - rule: '!((self.?tools.hasValue()) && (self.?name.hasValue()))'
+                            message: a function of yours chooses its tools itself, in episode.chat; remove it
+                            fieldPath: .tools
+                          - rule: '!((self.?args.hasValue()) && !(self.?name.hasValue()))'
+                            message: needs name, the function that takes them
+                            fieldPath: .args
+                          description: The workflow for this set's rows, in place of the run's workflow or environment.
+                        environment:
+                          type: object
+                          properties:
+                            timeoutSeconds:
+                              type: integer
+                              maximum: 86400
+                              minimum: 1
+                              default: 600
+                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
+                                does not count.
+                            maxTurns:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 32
+                              description: The most completions in an episode, after which it is truncated.
+                            retries:
+                              type: integer
+                              maximum: 10
+                              minimum: 0
+                              default: 1
+                              description: The number of further tries at an episode after an error or a time-out.
+                            concurrency:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 256
+                              description: The most episodes that run at a time.
+                            kind:
+                              enum:
+                              - openenv
+                              - verifiers
+                              type: string
+                              description: The protocol that the environment speaks.
+                          required:
+                          - kind
+                          description: The environment for this set's rows, in place of the run's workflow or environment.
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          description: The name of this source in the metrics.
+                        weight:
+                          type: number
+                          maximum: 1000000000
+                          exclusiveMinimum: true
+                          default: 1.0
+                          description: The relative share of the rows that this source gives, whatever its size.
+                          minimum: 0
+                        teacher:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          description: The teacher for this source's rows, in place of `spec.algorithm.teacher`.
+                      required:
+                      - path
+                      - name
+                      x-kubernetes-validations:
+                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                        message: takes the place of columns.prompt and columns.text; give only one of them
+                        fieldPath: .promptTemplate
+                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                        message: the tasks are builtin:counting
+                        fieldPath: .path
+                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .subset
+                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .split
+                      - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .revision
+                      - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
+                        message: give it or workflow, not both
+                        fieldPath: .environment
+                    minItems: 1
+                    maxItems: 16
+                    description: In place of `train`, mixes several sources by weight.
+                  eval:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                        subset:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The configuration of a Hugging Face data set.
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The split of a Hugging Face data set. Defaults to `train`.
+                        revision:
+                          type: string
+                          maxLength: 512
+                          pattern: ^\S+$
+                          description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                            the commit that its first attempt finds.
+                        columns:
+                          type: object
+                          properties:
+                            prompt:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                                question, problem, query, instruction, messages or conversations.
+                            answer:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                                for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                                turn that ends the prompt; or label.
+                            reply:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                                turns, or the first there is of completion, response, output, answer and chosen.
+                            text:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: A column of plain text, all of which SFT learns. Defaults to text, if there is
+                                no column of prompts.
+                            chosen:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column of the pairs' preferred completions. Defaults to chosen or chosen_messages,
+                                or in ms-swift's layout to messages or response.
+                            rejected:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column of the pairs' rejected completions. Defaults to rejected, rejected_messages
+                                or rejected_response.
+                            images:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The column of images, for a vision-language model. Defaults to images or image.
+                          x-kubernetes-validations:
+                          - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                              (self.?answer.hasValue())))'
+                            message: is learned whole; give it alone
+                            fieldPath: .text
+                          description: Says which columns hold the prompt, the answer and so on.
+                          default: {}
+                        promptTemplate:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Without it, the prompt is one column.
+                        rewards:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                                maxLength: 200
+                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
+                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
+                                  TRL or for verl.'
+                              label:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: The name of this reward in the metrics. Defaults to `name`.
+                              weight:
+                                type: number
+                                default: 1.0
+                                description: The weight of this reward in the sum.
+                              args:
+                                type: object
+                                description: Additional keyword arguments for your function.
+                                x-kubernetes-preserve-unknown-fields: true
+                              timeoutSeconds:
+                                type: integer
+                                maximum: 86400
+                                minimum: 1
+                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
+                                  to 5 for `math` and `regex`, and to no limit for your function.
+                              pattern:
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                                description: A regular expression. `regex` looks for it in the completion. The first group
+                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
+                                  for `judge`.
+                              ignoreCase:
+                                type: boolean
+                                description: If true, `regex` and `exact` ignore case. Defaults to false.
+                              thinkTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
+                                  too. Defaults to think.
+                              answerTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: The tag that `format` expects around the answer. By default the answer needs
+                                  none.
+                              targetTokens:
+                                type: integer
+                                maximum: 1048576
+                                minimum: 0
+                                description: The length of a completion that `length` scores highest. Defaults to 0.
+                              model:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
+                                  to the first.
+                              prompt:
+                                type: string
+                                minLength: 1
+                                maxLength: 32768
+                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
+                                  `{answer}` and other columns.
+                              maxScore:
+                                type: number
+                                maximum: 1000000
+                                exclusiveMinimum: true
+                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
+                                  Defaults to 10.
+                                minimum: 0
+                            required:
+                            - name
+                            x-kubernetes-validations:
+                            - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
+                                "length", "reward-model", "judge"]))'
+                              message: only for module:function; remove it
+                              fieldPath: .args
+                            - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
+                                "length", "reward-model", "judge"]))'
+                              message: only for math, regex or module:function; remove it
+                              fieldPath: .timeoutSeconds
+                            - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
+                              message: only for regex, exact or judge; remove it
+                              fieldPath: .pattern
+                            - rule: '!((self.?ignoreCase.hasValue()) && !(self.?name.orValue("") in ["regex", "exact"]))'
+                              message: only for regex or exact; remove it
+                              fieldPath: .ignoreCase
+                            - rule: '!((self.?thinkTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .thinkTag
+                            - rule: '!((self.?answerTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .answerTag
+                            - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
+                              message: only for length; remove it
+                              fieldPath: .targetTokens
+                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["reward-model", "judge"]))'
+                              message: only for reward-model or judge; remove it
+                              fieldPath: .model
+                            - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .prompt
+                            - rule: '!((self.?maxScore.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .maxScore
+                            - rule: '!((self.?name.orValue("") in ["regex"]) && !(self.?pattern.hasValue()))'
+                              message: required for regex
+                              fieldPath: .pattern
+                            - rule: '!((self.?name.orValue("") in ["judge"]) && !(self.?prompt.hasValue()))'
+                              message: required for judge
+                              fieldPath: .prompt
+                          minItems: 1
+                          maxItems: 16
+                          x-kubernetes-validations:
+                          - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
+                              : b.name)))'
+                            message: each name may be given once; give each its own label
+                          description: The rewards for this set's rows, in place of `spec.rewards`.
+                        workflow:
+                          type: object
+                          properties:
+                            timeoutSeconds:
+                              type: integer
+                              maximum: 86400
+                              minimum: 1
+                              default: 600
+                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
+                                does not count.
+                            maxTurns:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 32
+                              description: The most completions in an episode, after which it is truncated.
+                            retries:
+                              type: integer
+                              maximum: 10
+                              minimum: 0
+                              default: 1
+                              description: The number of further tries at an episode after an error or a time-out.
+                            concurrency:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 256
+                              description: The most episodes that run at a time.
+                            name:
+                              type: string
+                              maxLength: 200
+                              pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                              description: The workflow as `module:function`. It may be plain or async.
+                            args:
+                              type: object
+                              description: Additional keyword arguments for the function.
+                              x-kubernetes-preserve-unknown-fields: true
+                            tools:
+                              type: array
+                              items:
+                                enum:
+                                - shell
+                                - python
+                                type: string
+                              minItems: 1
+                              maxItems: 2
+                              description: In place of `name`, lets the model call these tools in its episode's sandbox until
+                                it answers without a call.
+                          x-kubernetes-validations:
+                          - rule: '!!((self.?name.hasValue()) || (self.?tools.hasValue()))'
+                            message: required, or else tools
+                            fieldPath: .name
+                          - rule: '!((self.?tools.hasValue()) && (self.?name.hasValue()))'
+                            message: a function of yours chooses its tools itself, in episode.chat; remove it
+                            fieldPath: .tools
+                          - rule: '!((self.?args.hasValue()) && !(self.?name.hasValue()))'
+                            message: needs name, the function that takes them
+                            fieldPath: .args
+                          description: The workflow for this set's rows, in place of the run's workflow or environment.
+                        environment:
+                          type: object
+                          properties:
+                            timeoutSeconds:
+                              type: integer
+                              maximum: 86400
+                              minimum: 1
+                              default: 600
+                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
+                                does not count.
+                            maxTurns:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 32
+                              description: The most completions in an episode, after which it is truncated.
+                            retries:
+                              type: integer
+                              maximum: 10
+                              minimum: 0
+                              default: 1
+                              description: The number of further tries at an episode after an error or a time-out.
+                            concurrency:
+                              type: integer
+                              maximum: 4096
+                              minimum: 1
+                              default: 256
+                              description: The most episodes that run at a time.
+                            kind:
+                              enum:
+                              - openenv
+                              - verifiers
+                              type: string
+                              description: The protocol that the environment speaks.
+                          required:
+                          - kind
+                          description: The environment for this set's rows, in place of the run's workflow or environment.
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          default: test
+                          description: The name of this set in the metrics, as in `eval/test/reward`.
                         maxRows:
                           type: integer
                           maximum: 1000000
@@ -1261,6 +1456,9 @@ spec:
                           self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .revision
+                      - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
+                        message: give it or workflow, not both
+                        fieldPath: .environment
                       - rule: '!has(self.passAt) || self.passAt.all(k, k <= (has(self.samples) ? self.samples : 1))'
                         message: may be at most samples
                         fieldPath: .passAt
@@ -1765,21 +1963,13 @@ spec:
               workflow:
                 type: object
                 properties:
-                  name:
-                    type: string
-                    maxLength: 200
-                    pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: The workflow as `module:function`. It may be plain or async.
-                  args:
-                    type: object
-                    description: Additional keyword arguments for the function.
-                    x-kubernetes-preserve-unknown-fields: true
                   timeoutSeconds:
                     type: integer
                     maximum: 86400
                     minimum: 1
                     default: 600
-                    description: Limits the time of one try at an episode. Waiting for the model does not count.
+                    description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox does
+                      not count.
                   maxTurns:
                     type: integer
                     maximum: 4096
@@ -1798,9 +1988,200 @@ spec:
                     minimum: 1
                     default: 256
                     description: The most episodes that run at a time.
+                  name:
+                    type: string
+                    maxLength: 200
+                    pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: The workflow as `module:function`. It may be plain or async.
+                  args:
+                    type: object
+                    description: Additional keyword arguments for the function.
+                    x-kubernetes-preserve-unknown-fields: true
+                  tools:
+                    type: array
+                    items:
+                      enum:
+                      - shell
+                      - python
+                      type: string
+                    minItems: 1
+                    maxItems: 2
+                    description: In place of `name`, lets the model call these tools in its episode's sandbox until it answers
+                      without a call.
+                x-kubernetes-validations:
+                - rule: '!!((self.?name.hasValue()) || (self.?tools.hasValue()))'
+                  message: required, or else tools
+                  fieldPath: .name
+                - rule: '!((self.?tools.hasValue()) && (self.?name.hasValue()))'
+                  message: a function of yours chooses its tools itself, in episode.chat; remove it
+                  fieldPath: .tools
+                - rule: '!((self.?args.hasValue()) && !(self.?name.hasValue()))'
+                  message: needs name, the function that takes them
+                  fieldPath: .args
+                description: A function of yours, or built-in tools, for a multi-turn episode in place of a single completion.
+              environment:
+                type: object
+                properties:
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 600
+                    description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox does
+                      not count.
+                  maxTurns:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 32
+                    description: The most completions in an episode, after which it is truncated.
+                  retries:
+                    type: integer
+                    maximum: 10
+                    minimum: 0
+                    default: 1
+                    description: The number of further tries at an episode after an error or a time-out.
+                  concurrency:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 256
+                    description: The most episodes that run at a time.
+                  kind:
+                    enum:
+                    - openenv
+                    - verifiers
+                    type: string
+                    description: The protocol that the environment speaks.
                 required:
-                - name
-                description: A function of yours that runs a multi-turn episode in place of a single completion.
+                - kind
+                description: In place of `workflow`, a library's environment, which runs in pods of its own.
+              sandbox:
+                type: object
+                properties:
+                  nodeSelector:
+                    type: object
+                    maxLength: 32
+                    description: The labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The taint's key. Without one, `Exists` matches all taints.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: Says how the taint is matched. Defaults to `Equal`.
+                        value:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          description: The taint's value, for `Equal`.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The effect to tolerate. Defaults to all.
+                        tolerationSeconds:
+                          type: integer
+                          description: The pod stays this long under a `NoExecute` taint.
+                      x-kubernetes-validations:
+                      - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                          : has(self.key)'
+                        message: 'give a key, or operator: Exists; and with Exists, give no value'
+                    maxItems: 32
+                    description: The taints that the pods tolerate.
+                  podTemplate:
+                    type: object
+                    properties:
+                      metadata:
+                        type: object
+                        description: Labels and annotations for the pods.
+                        x-kubernetes-preserve-unknown-fields: true
+                      spec:
+                        type: object
+                        description: Any fields of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
+                    description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                  size:
+                    type: integer
+                    maximum: 1024
+                    minimum: 1
+                    default: 8
+                    description: The number of sandboxes. An episode or a reward waits for a free one.
+                  image:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    description: The sandboxes' image. Defaults to one with Python.
+                  imageColumn:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: The column that names the image for a row. A row without one gets `image`.
+                  cpu:
+                    x-kubernetes-int-or-string: true
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                    maxLength: 32
+                    minimum: 1
+                    description: The cores that each sandbox requests. Defaults to 250m.
+                  memory:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    default: 1Gi
+                    description: The most memory that a sandbox's programs may use together.
+                  disk:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    default: 1Gi
+                    description: The most that a sandbox's files may take together.
+                  maxProcesses:
+                    type: integer
+                    maximum: 65536
+                    minimum: 4
+                    default: 128
+                    description: The most processes and threads in a sandbox at a time.
+                  maxOutput:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    default: 1Mi
+                    description: The most that is kept of a command's standard output, and of its standard error.
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 60
+                    description: Limits the time of a command that is given no time-out of its own.
+                  runtimeClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: The pods' RuntimeClass, such as that of gVisor or Kata.
+                  allowEgress:
+                    type: boolean
+                    default: false
+                    description: Lets a sandbox open connections. Otherwise it has no network.
+                  acceptUnenforcedIsolation:
+                    type: boolean
+                    description: If true, the run starts even if its cluster does not enforce NetworkPolicies.
+                description: A pool of sandboxes for code that the model writes. `{}` turns it on, and so do the reward `code`
+                  and `workflow.tools`.
               warmUp:
                 type: object
                 properties:
@@ -2796,6 +3177,88 @@ spec:
                         description: The number of pods.
                     description: The pods that compute rewards, with a process for each whole core. They have no GPUs. Without
                       them, the head pod computes rewards.
+                  episodes:
+                    type: object
+                    properties:
+                      nodeSelector:
+                        type: object
+                        maxLength: 32
+                        description: The labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Without one, `Exists` matches all taints.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: Says how the taint is matched. Defaults to `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Defaults to all.
+                            tolerationSeconds:
+                              type: integer
+                              description: The pod stays this long under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
+                        maxItems: 32
+                        description: The taints that the pods tolerate.
+                      podTemplate:
+                        type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
+                      replicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                    description: The pods that run workflows and their tools, and play environments, with a process for each
+                      whole core. They have no GPUs. A run with a workflow or an environment has one by default.
                   auxiliary:
                     type: object
                     properties:
@@ -3724,6 +4187,12 @@ spec:
             - rule: '!((self.?workflow.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .workflow
+            - rule: '!((self.?environment.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .environment
+            - rule: '!((self.?sandbox.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .sandbox
             - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .warmUp
@@ -3787,6 +4256,9 @@ spec:
             - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rewards
+            - rule: '!((self.?cluster.?episodes.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.episodes
             - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.auxiliary
@@ -3993,18 +4465,16 @@ spec:
               message: is only for RL in the mode train, and not with a teacher, who has something to teach on every row;
                 remove it
               fieldPath: .data.curriculum
-            - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && (self.?workflow.hasValue()))'
-              message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
-              fieldPath: .data.overlong
             - rule: '!(((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))
-                && !((self.?rewards.hasValue()) || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"]))
-                && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item, has(item.rewards)))) && !(self.?algorithm.?name.orValue("")
+                && !(((self.?rewards.hasValue()) || (self.?workflow.?name.hasValue())) || (self.?environment.hasValue())))
+                && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item,
+                has(item.rewards) || has(item.workflow) || has(item.environment)))) && !(self.?algorithm.?name.orValue("")
                 in ["distill"]))'
               message: required for RL, unless a workflow or each source gives its own
               fieldPath: .rewards
-            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && !((self.?rewards.hasValue())
-                || (self.?workflow.hasValue()))) && (self.?data.?eval.hasValue())) && !(self.?data.?eval.hasValue() && self.data.eval.all(item,
-                has(item.rewards))))'
+            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && !(((self.?rewards.hasValue())
+                || (self.?workflow.?name.hasValue())) || (self.?environment.hasValue()))) && (self.?data.?eval.hasValue()))
+                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards) || has(item.workflow) || has(item.environment))))'
               message: required for data.eval, unless a workflow or each set gives its own
               fieldPath: .rewards
             - rule: '!((((self.?rewards.hasValue()) && !((self.?mode.orValue("") in ["train", "generate"]) && !(self.?data.?mixture.hasValue()
@@ -4022,6 +4492,12 @@ spec:
             - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
               message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .workflow
+            - rule: '!((self.?environment.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .environment
+            - rule: '!((self.?sandbox.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
+              message: sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .sandbox
             - rule: '!((self.?rollout.?topP.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
               message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .rollout.topP
@@ -4092,12 +4568,28 @@ spec:
               message: has rewards, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.mixture
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.workflow))))'
+              message: has workflow, but sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .data.mixture
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.environment))))'
+              message: has environment, but sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .data.mixture
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
                 && self.data.mixture.exists(item, has(item.teacher))))'
               message: has teacher, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.mixture
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
                 && self.data.eval.exists(item, has(item.rewards))))'
               message: has rewards, but sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.workflow))))'
+              message: has workflow, but sft, dpo and reward-model sample no completions; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
+                && self.data.eval.exists(item, has(item.environment))))'
+              message: has environment, but sft, dpo and reward-model sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
                 && self.data.eval.exists(item, has(item.samples))))'
@@ -4143,6 +4635,14 @@ spec:
                 || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
+            - rule: '!((self.?environment.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .environment
+            - rule: '!((self.?sandbox.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .sandbox
             - rule: '!((self.?rollout.?topP.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
                 || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
@@ -4361,11 +4861,44 @@ spec:
               message: has a teacher, but only the run that learns asks one; give it there as algorithm.teacher
               fieldPath: .data.mixture
             - rule: '!((((self.?algorithm.?name.orValue("") in ["distill"]) && (self.?algorithm.?groupSize.orValue(0) in [1]))
-                && ((((self.?rewards.hasValue()) || (self.?workflow.hasValue())) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
-                has(item.rewards)))) || (self.?mode.orValue("") in ["learn"]))) && (!(self.?algorithm.?advantage.hasValue())
-                || (self.?algorithm.?advantage.orValue("") in ["group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized"])))'
+                && (((((self.?rewards.hasValue()) || (self.?workflow.hasValue())) || (self.?environment.hasValue())) || (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.rewards) || has(item.workflow) || has(item.environment)))) || (self.?mode.orValue("")
+                in ["learn"]))) && (!(self.?algorithm.?advantage.hasValue()) || (self.?algorithm.?advantage.orValue("") in
+                ["group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized"])))'
               message: 'must be 2 or more to learn from the rewards too; to only measure them, set algorithm.advantage: none'
               fieldPath: .algorithm.groupSize
+            - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
+              message: give it or workflow, not both
+              fieldPath: .environment
+            - rule: '!((self.?workflow.hasValue()) && ((((self.?data.?mixture.hasValue()) || (self.?data.?eval.hasValue()))
+                && !((self.?data.?train.hasValue()) || ((self.?data.?mixture.hasValue()) && !(self.?data.?mixture.hasValue()
+                && self.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((self.?data.?eval.hasValue())
+                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.workflow) || has(item.environment))))))'
+              message: would play nothing, since each set has its own
+              fieldPath: .workflow
+            - rule: '!((self.?environment.hasValue()) && ((((self.?data.?mixture.hasValue()) || (self.?data.?eval.hasValue()))
+                && !((self.?data.?train.hasValue()) || ((self.?data.?mixture.hasValue()) && !(self.?data.?mixture.hasValue()
+                && self.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((self.?data.?eval.hasValue())
+                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.workflow) || has(item.environment))))))'
+              message: would play nothing, since each set has its own
+              fieldPath: .environment
+            - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && ((((self.?workflow.hasValue()) || (self.?environment.hasValue()))
+                || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
+                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment)))))'
+              message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
+              fieldPath: .data.overlong
+            - rule: '!((self.?cluster.?episodes.hasValue()) && !((((self.?workflow.hasValue()) || (self.?environment.hasValue()))
+                || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
+                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment)))))'
+              message: the run has no workflow or environment to run there; remove it
+              fieldPath: .cluster.episodes
+            - rule: '!((self.?sandbox.hasValue()) && (!((((self.?workflow.hasValue()) || (self.?environment.hasValue())) ||
+                (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
+                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment))))
+                && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.rewards))))
+                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.rewards))))))'
+              message: the run has no workflow or reward to use it; remove it
+              fieldPath: .sandbox
             - rule: '!(((self.?mode.orValue("") in ["learn"]) && (self.?buffer.?kind.orValue("") in ["files", "sql"])) &&
                 !(((self.?buffer.?path.hasValue()) || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
               message: the mode learn needs path, url or urlVariable, to find what another run wrote
@@ -5045,6 +5578,15 @@ spec:
             || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
           message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
           fieldPath: .spec.workflow
+        - rule: '(has(self.spec.environment) ? has(oldSelf.spec.environment) && self.spec.environment == oldSelf.spec.environment
+            : !has(oldSelf.spec.environment)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.environment
+        - rule: '(has(self.spec.sandbox) ? has(oldSelf.spec.sandbox) && self.spec.sandbox == oldSelf.spec.sandbox : !has(oldSelf.spec.sandbox))
+            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.sandbox
         - rule: '(has(self.spec.warmUp) ? has(oldSelf.spec.warmUp) && self.spec.warmUp == oldSelf.spec.warmUp : !has(oldSelf.spec.warmUp))
             || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
           message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
@@ -5103,6 +5645,11 @@ spec:
             ''Failed'', ''Suspended''])'
           message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
           fieldPath: .spec.cluster.rewards
+        - rule: '(has(self.spec.cluster.episodes) ? has(oldSelf.spec.cluster.episodes) && self.spec.cluster.episodes == oldSelf.spec.cluster.episodes
+            : !has(oldSelf.spec.cluster.episodes)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
+            ''Failed'', ''Suspended''])'
+          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
+          fieldPath: .spec.cluster.episodes
         - rule: '(has(self.spec.cluster.auxiliary) ? has(oldSelf.spec.cluster.auxiliary) && self.spec.cluster.auxiliary ==
             oldSelf.spec.cluster.auxiliary : !has(oldSelf.spec.cluster.auxiliary)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''')
             in [''Succeeded'', ''Failed'', ''Suspended''])'

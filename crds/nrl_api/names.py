@@ -29,8 +29,8 @@ REPLACED_ANNOTATION = f"{GROUP}/replaced"  # The directories of the runs whose p
 ENDED_PHASES = ("Succeeded", "Failed")
 INACTIVE_PHASES = (*ENDED_PHASES, "Suspended")
 
-ROLES = ("head", "trainer", "rollout", "rewards", "auxiliary")
-REPLACEABLE_ROLES = ("rollout", "rewards")  # An attempt goes on when such a pod leaves or is lost.
+ROLES = ("head", "trainer", "rollout", "rewards", "episodes", "auxiliary")
+REPLACEABLE_ROLES = ("rollout", "rewards", "episodes")  # An attempt goes on when such a pod leaves or is lost.
 NEEDED_ROLES = tuple(role for role in ROLES if role not in REPLACEABLE_ROLES)
 SERVICE_ROLE = "service"  # Its pods are not Ray's.
 SEGMENT_RESOURCE = "nrl-segment"  # A Ray resource, whose amount on a trainer pod is its segment's number, from 1.

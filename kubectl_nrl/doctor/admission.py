@@ -71,7 +71,7 @@ def _pod_templates(owner: Owner, run: RLRun, site: Site) -> Iterator[tuple[str, 
     ray_spec = objects.ray_cluster(owner, spec, site, 1, "token")["spec"]
     yield "head", 1, ray_spec["headGroupSpec"]["template"]
     for group in ray_spec["workerGroupSpecs"]:
-        if workers := spec.cluster.workers.get(group["groupName"]):  # The first segment stands for all.
+        if workers := spec.workers.get(group["groupName"]):  # The first segment stands for all.
             yield group["groupName"], workers.replicas, group["template"]
     for service in spec.services or ():
         yield f"{service.name} service", service.replicas, services.template(owner, spec, site, service)

@@ -30,7 +30,7 @@ def check_queue(cluster: ClusterView, spec: Spec, scheduler: Scheduler | None) -
         resource = f"workloadpriorityclasses.{KUEUE_API_GROUP}"
         yield _check_exists(cluster, Check.QUEUE, "spec.priority", "WorkloadPriorityClass", resource, spec.priority)
 
-    group_count = len(spec.cluster.workers) + spec.cluster.segments - 1
+    group_count = len(spec.workers) + spec.cluster.segments - 1
     if group_count > _KUEUE_MAX_GROUPS:
         message = f"Kueue takes {_KUEUE_MAX_GROUPS} groups of workers, and roles and segments make {group_count}"
         yield Check.QUEUE.problem(message, "raise spec.cluster.topology.segment")
@@ -43,7 +43,7 @@ def check_devices(cluster: ClusterView, spec: Spec) -> Iterator[Finding]:
     """Checks that the cluster has the DRA resources and the topology label that the run asks for."""
     if spec.cluster.compute_domain and not cluster.has_api_group("resource.nvidia.com"):
         yield Check.DEVICES.problem("the cluster has no ComputeDomain resource", "install NVIDIA's DRA driver")
-    for role, workers in spec.cluster.workers.items():
+    for role, workers in spec.workers.items():
         for name in workers.resource_claims or ():
             field = f"spec.cluster.{role}.resourceClaims"
             resource = "resourceclaimtemplates.resource.k8s.io"

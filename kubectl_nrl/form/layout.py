@@ -18,7 +18,7 @@ _SPEC_KEYS_BY_TAB = {
     "Run": ("mode", "project", "model"),
     "Algorithm": ("algorithm", "warmUp"),
     "Data": ("data", "evaluation"),
-    "Rewards": ("rewards", "auxiliaryModels", "workflow"),
+    "Rewards": ("rewards", "auxiliaryModels", "workflow", "environment", "sandbox"),
     "Training": ("training",),
     "Rollout": ("rollout", "buffer"),
     "Hardware": ("profile", "queue", "priority", "cluster"),

@@ -6,6 +6,7 @@ preflight, node_checks                         What is checked before a run gets
 actors                                         The processes that Ray starts, and the driver's handles on them.
 backends, engines, weights                     What runs in those processes.
 algorithms, rewards, data, models, hub         The experiment itself.
+sandboxes                                      Where code that a model wrote is run.
 metrics, monitors, buffers                     What a run writes besides its checkpoints.
 serving                                        The programs that serve or export a checkpoint.
 """

@@ -92,7 +92,7 @@ def _node_agents(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> 
     if job_config.local:
         return NodeAgentGroup(job_config.pod_folder, [])
     archive = code_archive.pack(reward_actors.folders_to_ship(job_config, code_snapshot))
-    return NodeAgentGroup(job_config.pod_folder, roles_of(job_config.spec.cluster.workers), archive)
+    return NodeAgentGroup(job_config.pod_folder, roles_of(job_config.spec.workers), archive)
 
 
 def _evaluate_only(run: Run) -> AttemptEnded:

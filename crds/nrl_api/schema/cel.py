@@ -120,14 +120,16 @@ def above(path: str, limit: float) -> Predicate:
     return _of_field(path, f"{_optional_path(path)}.orValue({limit}) > {limit}", lambda value: bool(value > limit))
 
 
-def some_has(path: str, key: str) -> Predicate:
-    """Holds if any item of the list has the key."""
-    return _of_list(path, f"exists(item, has(item.{key}))", lambda items: any(key in item for item in items))
+def some_has(path: str, *keys: str) -> Predicate:
+    """Holds if any item of the list has any of the keys."""
+    macro = f"exists(item, {_item_has(keys)})"
+    return _of_list(path, macro, lambda items: any(item.keys() & keys for item in items))
 
 
-def all_have(path: str, key: str) -> Predicate:
-    """Holds if the list is set and all of its items have the key."""
-    return _of_list(path, f"all(item, has(item.{key}))", lambda items: all(key in item for item in items))
+def all_have(path: str, *keys: str) -> Predicate:
+    """Holds if the list is set and each of its items has any of the keys."""
+    macro = f"all(item, {_item_has(keys)})"
+    return _of_list(path, macro, lambda items: all(item.keys() & keys for item in items))
 
 
 def repeats(path: str, key: str) -> Predicate:
@@ -150,6 +152,10 @@ def leaves(document: Json, prefix: str = "") -> Json:
 def _optional_path(path: str) -> str:
     """Returns the CEL expression that gives no value, and no error, where a part of the path is unset."""
     return f"self.?{path.replace('.', '.?')}"
+
+
+def _item_has(keys: Iterable[str]) -> str:
+    return " || ".join(f"has(item.{key})" for key in keys)
 
 
 def _of_list(path: str, macro: str, test: Callable[[Any], bool]) -> Predicate:

@@ -16,10 +16,10 @@ from nrl_api.schema.cel import (
     enforce,
     given,
     repeats,
-    some_has,
     unused,
 )
 from nrl_api.schema.string_types import CurveName, Text, Word
+from nrl_api.spec.episodes import HAS_REWARDS
 from nrl_api.spec.rewards import WITH_MODEL
 from nrl_api.spec.teachers import HAS_TEACHER
 
@@ -113,7 +113,6 @@ def _model_rule_for_data_sets(key: str) -> ValidationRule:
 
 _HAS_MODELS = given("auxiliaryModels")
 _HAS_PODS = given("cluster.auxiliary")
-_HAS_REWARDS = given("rewards") | some_has("data.mixture", "rewards") | some_has("data.eval", "rewards")
 MAX_MODELS = 8
 # Written out, since Kubernetes 1.29 takes the result of `map` to be endless, and would refuse the CRD for its cost.
 _TENSOR_PARALLEL_TERMS = (
@@ -130,8 +129,8 @@ _GPUS_DO_NOT_DIVIDE = Predicate(
 # These are checked on the whole spec.
 SPEC_RULES = (
     ValidationRule("auxiliaryModels", repeats("auxiliaryModels", "name"), "give each its own name"),
-    unused("auxiliaryModels", ~_HAS_REWARDS & ~HAS_TEACHER, "the run has no reward or teacher to use them; remove it"),
-    unused("cluster.rewards", ~_HAS_REWARDS, "there are no rewards to run there; remove it"),
+    unused("auxiliaryModels", ~HAS_REWARDS & ~HAS_TEACHER, "the run has no reward or teacher to use them; remove it"),
+    unused("cluster.rewards", ~HAS_REWARDS, "there are no rewards to run there; remove it"),
     unused("cluster.auxiliary", ~_HAS_MODELS, "needs auxiliaryModels"),
     ValidationRule(
         "cluster.auxiliary",

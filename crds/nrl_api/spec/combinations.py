@@ -16,6 +16,7 @@ from nrl_api.schema.cel import (
 )
 from nrl_api.schema.markers import Needs, paths_marked
 from nrl_api.spec.data import EvalSet, Source
+from nrl_api.spec.episodes import PLAYERS
 from nrl_api.spec.modes import Evaluation
 from nrl_api.spec.presets import OFFLINE
 from nrl_api.spec.teachers import HAS_TEACHER
@@ -28,7 +29,7 @@ _MODE_LEARN = among("mode", "learn")
 _UPDATES_WEIGHTS = among("mode", "train", "learn")
 _SAMPLES_TRAINING_ROWS = among("mode", "train", "generate")
 _HAS_TRAINING_ROWS = given("data.train", "data.mixture")
-_HAS_SCORER = given("rewards", "workflow")
+_HAS_SCORER = given("rewards", "workflow.name", "environment")
 _DISTILLS = among("algorithm.name", "distill")
 _HAS_CHECKPOINT = given("resumeFrom", "evaluation.run", "model.fromRun")
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
@@ -69,24 +70,21 @@ def _data_rules() -> Iterator[ValidationRule]:
         _IS_OFFLINE | differs("mode", "train") | HAS_TEACHER,
         "is only for RL in the mode train, and not with a teacher, who has something to teach on every row; remove it",
     )
-    yield ValidationRule(
-        "data.overlong",
-        among("data.overlong", "truncate-left") & given("workflow"),
-        "a workflow gets a row's whole messages, which truncate-left cannot cut; use drop",
-    )
 
 
 def _reward_rules() -> Iterator[ValidationRule]:
     sources_have_own = all_have("data.mixture", "rewards")
     eval_sets_have_own = all_have("data.eval", "rewards")
+    sources_are_scored = all_have("data.mixture", "rewards", *PLAYERS)
+    eval_sets_are_scored = all_have("data.eval", "rewards", *PLAYERS)
     yield ValidationRule(
         "rewards",
-        _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_have_own & ~_DISTILLS,
+        _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_are_scored & ~_DISTILLS,
         "required for RL, unless a workflow or each source gives its own",
     )
     yield ValidationRule(
         "rewards",
-        ~_IS_OFFLINE & ~_HAS_SCORER & given("data.eval") & ~eval_sets_have_own,
+        ~_IS_OFFLINE & ~_HAS_SCORER & given("data.eval") & ~eval_sets_are_scored,
         "required for data.eval, unless a workflow or each set gives its own",
     )
     scores_training = _SAMPLES_TRAINING_ROWS & ~sources_have_own

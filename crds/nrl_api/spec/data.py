@@ -10,7 +10,9 @@ from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeat
 from nrl_api.schema.markers import Needs, UsedBy
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.curriculum import Curriculum
+from nrl_api.spec.environment import Environment
 from nrl_api.spec.rewards import Rewards
+from nrl_api.spec.workflow import Workflow
 
 BUILTIN = "builtin:"
 TASKS = [f"{BUILTIN}counting"]
@@ -147,7 +149,33 @@ class DataSet(Strict):
         return self
 
 
-class Source(DataSet):
+_ONE_PLAYER_RULES = (
+    ValidationRule("environment", given("environment") & given("workflow"), "give it or workflow, not both"),
+)
+
+
+class ScoredSet(DataSet):
+    """A data set that may have episodes and rewards of its own."""
+
+    rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The rewards for this set's rows, in place of `spec.rewards`."
+    )
+    workflow: Annotated[Workflow | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The workflow for this set's rows, in place of the run's workflow or environment."
+    )
+    environment: Annotated[Environment | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The environment for this set's rows, in place of the run's workflow or environment."
+    )
+
+    rules = (*DataSet.rules, *cel_rules(_ONE_PLAYER_RULES))
+
+    @model_validator(mode="after")
+    def _check_one_player(self) -> Self:
+        enforce(_ONE_PLAYER_RULES, self.document())
+        return self
+
+
+class Source(ScoredSet):
     """One data set of a mixture."""
 
     name: CurveName = Field(description="The name of this source in the metrics.")
@@ -157,22 +185,16 @@ class Source(DataSet):
         le=10**9,
         description="The relative share of the rows that this source gives, whatever its size.",
     )
-    rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
-        default=None, description="The rewards for this source's rows, in place of `spec.rewards`."
-    )
     teacher: Annotated[CurveName | None, Needs.ROLLOUTS] = Field(
         default=None, description="The teacher for this source's rows, in place of `spec.algorithm.teacher`."
     )
 
 
-class EvalSet(DataSet):
+class EvalSet(ScoredSet):
     """A held-out data set, and how it is sampled and scored."""
 
     name: CurveName = Field(
         default="test", description="The name of this set in the metrics, as in `eval/test/reward`."
-    )
-    rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
-        default=None, description="The rewards for this set's rows, in place of `spec.rewards`."
     )
     max_rows: int | None = Field(
         default=None, ge=1, le=10**6, description="Takes only this many rows from the start. Defaults to all."
@@ -213,7 +235,7 @@ class EvalSet(DataSet):
     )
 
     rules = (
-        *DataSet.rules,
+        *ScoredSet.rules,
         CelRule(
             "!has(self.passAt) || self.passAt.all(k, k <= (has(self.samples) ? self.samples : 1))",
             "may be at most samples",

@@ -257,6 +257,9 @@ class Replicas(Pods):
 
     replicas: int = Field(default=1, ge=1, le=1024, description="The number of pods.")
 
+    def as_workers(self) -> "Workers":
+        return Workers.model_validate(self.document())
+
 
 class Workers(Replicas):
     """A group of identical pods that may have GPUs."""
@@ -337,6 +340,11 @@ class Cluster(Strict):
         description="The pods that compute rewards, with a process for each whole core. They have no GPUs. Without "
         "them, the head pod computes rewards.",
     )
+    episodes: Annotated[Replicas | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
+        default=None,
+        description="The pods that run workflows and their tools, and play environments, with a process for each "
+        "whole core. They have no GPUs. A run with a workflow or an environment has one by default.",
+    )
     auxiliary: Annotated[Workers | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
         default=None,
         description="The pods that serve `auxiliaryModels`. Without them, in a run without GPUs, a trainer pod does.",
@@ -379,8 +387,8 @@ class Cluster(Strict):
 
     @property
     def workers(self) -> dict[str, Workers]:
-        """The groups of worker pods that the run has, by role."""
-        rewards = Workers.model_validate(self.rewards.document()) if self.rewards else None
+        """The groups of worker pods that need nothing else of the spec, by role. `Spec.workers` has all."""
+        rewards = self.rewards.as_workers() if self.rewards else None
         groups = {"trainer": self.trainer, "rollout": self.rollout, "rewards": rewards, "auxiliary": self.auxiliary}
         return {role: group for role, group in groups.items() if group}
 

@@ -15,20 +15,32 @@ from nrl_api.schema.base import CelRule, FieldError, Json, Strict
 from nrl_api.schema.cel import cel_rules, enforce
 from nrl_api.schema.markers import Affects, Changes, Needs, ReadBy
 from nrl_api.schema.string_types import Argument, LabelName, LabelValue, RunName, Word
-from nrl_api.spec import auxiliary_models, buffer, combinations, entrypoint, mutability, pod_sizes, sweep, teachers
+from nrl_api.spec import (
+    auxiliary_models,
+    buffer,
+    combinations,
+    entrypoint,
+    episodes,
+    mutability,
+    pod_sizes,
+    sweep,
+    teachers,
+)
 from nrl_api.spec.algorithm import GROUP_ADVANTAGES, Algorithm
 from nrl_api.spec.auxiliary_models import MAX_MODELS, AuxiliaryModel
 from nrl_api.spec.buffer import Buffer
 from nrl_api.spec.code import Code
-from nrl_api.spec.data import DEFAULT_MAX_TOKENS, Data, EvalSet, Source
+from nrl_api.spec.data import DEFAULT_MAX_TOKENS, Data, EvalSet, ScoredSet, Source
 from nrl_api.spec.entrypoint import COMMAND_RULE, NEMO_CHECKPOINTS, overrides, require_command
+from nrl_api.spec.environment import Environment
 from nrl_api.spec.modes import Evaluation, Mode
 from nrl_api.spec.monitors import Monitors
 from nrl_api.spec.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES
-from nrl_api.spec.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount
+from nrl_api.spec.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Replicas, Workers
 from nrl_api.spec.recovery import Best, Checkpoints, Deadlines, Resume, ResumeFrom, Retries, Storage
 from nrl_api.spec.rewards import Reward, Rewards
 from nrl_api.spec.rollout import ROLLOUT_RULES, Rollout
+from nrl_api.spec.sandbox import SandboxPoolSpec
 from nrl_api.spec.services import Service
 from nrl_api.spec.sweep import Sweep
 from nrl_api.spec.training import Model, Training, WarmUp
@@ -65,7 +77,18 @@ class Spec(Strict):
         description="Frozen models: judges, reward models, teachers, and those that your reward functions query.",
     )
     workflow: Annotated[Workflow | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
-        default=None, description="A function of yours that runs a multi-turn episode in place of a single completion."
+        default=None,
+        description="A function of yours, or built-in tools, for a multi-turn episode in place of a single completion.",
+    )
+    environment: Annotated[Environment | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
+        default=None, description="In place of `workflow`, a library's environment, which runs in pods of its own."
+    )
+    sandbox: Annotated[
+        SandboxPoolSpec | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.ROLLOUTS, Affects.PLACEMENT
+    ] = Field(
+        default=None,
+        description="A pool of sandboxes for code that the model writes. `{}` turns it on, and so do the reward "
+        "`code` and `workflow.tools`.",
     )
     warm_up: Annotated[WarmUp | None, Changes.WHILE_STOPPED, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None, description="Runs SFT before the algorithm, in the same run."
@@ -224,17 +247,54 @@ class Spec(Strict):
     def reward_lists(self) -> dict[str, list[Reward]]:
         """The run's `rewards`, and those of each data set that has its own, by their paths under `spec`."""
         lists = {"rewards": self.rewards} if self.rewards else {}
-        data_sets = self.data.sets if self.data else {}
-        for path, data_set in data_sets.items():
-            if isinstance(data_set, Source | EvalSet) and data_set.rewards:
+        for path, data_set in self._scored_sets().items():
+            if data_set.rewards:
                 lists[f"data.{path}.rewards"] = data_set.rewards
         return lists
+
+    @property
+    def players(self) -> dict[str, Workflow | Environment]:
+        """The run's workflow or environment, and that of each data set that has its own, by its path under `spec`."""
+        owners: dict[str, Spec | ScoredSet] = {"": self}
+        owners |= {f"data.{path}.": data_set for path, data_set in self._scored_sets().items()}
+        players: dict[str, Workflow | Environment] = {}
+        for prefix, owner in owners.items():
+            if owner.workflow:
+                players[f"{prefix}workflow"] = owner.workflow
+            if owner.environment:
+                players[f"{prefix}environment"] = owner.environment
+        return players
+
+    def player_field(self, data_field: str) -> str | None:
+        """Returns the key in `players` for the rows of `spec.data.<data_field>`, or None if they take a single turn."""
+        players = self.players
+        candidates = (f"{prefix}{key}" for prefix in (f"data.{data_field}.", "") for key in episodes.PLAYERS)
+        return next((field for field in candidates if field in players), None)
+
+    @property
+    def sandbox_pool(self) -> SandboxPoolSpec | None:
+        """The run's `sandbox`, or the default pool if something of the spec cannot do without one."""
+        rewards = (reward for rewards in self.reward_lists.values() for reward in rewards)
+        players = self.players.values()
+        is_needed = any(reward.name == "code" for reward in rewards) or any(player.uses_sandboxes for player in players)
+        return self.sandbox or (SandboxPoolSpec() if is_needed else None)
+
+    @property
+    def workers(self) -> dict[str, Workers]:
+        """All groups of Ray's worker pods that the run has, by role."""
+        episode_pods = {"episodes": (self.cluster.episodes or Replicas()).as_workers()} if self.players else {}
+        return self.cluster.workers | episode_pods
+
+    def _scored_sets(self) -> dict[str, ScoredSet]:
+        data_sets = self.data.sets if self.data else {}
+        return {path: data_set for path, data_set in data_sets.items() if isinstance(data_set, ScoredSet)}
 
     @property
     def has_training_rewards(self) -> bool:
         """Whether anything scores the completions that are trained on. Those in a buffer have been scored."""
         sources = self.data.mixture or () if self.data else ()
-        return bool(self.rewards or self.workflow or self.mode == "learn" or any(source.rewards for source in sources))
+        owners: list[Spec | Source] = [self, *sources]
+        return self.mode == "learn" or any(owner.rewards or owner.workflow or owner.environment for owner in owners)
 
     @property
     def functions(self) -> dict[str, str]:
@@ -245,14 +305,15 @@ class Spec(Strict):
                 names[f"{path}[{index}].name"] = reward.name
         for path, name in self.algorithm.functions.items():
             names[f"algorithm.{path}"] = name
-        if self.workflow:
-            names["workflow.name"] = self.workflow.name
+        for path, player in self.players.items():
+            if isinstance(player, Workflow) and player.name:
+                names[f"{path}.name"] = player.name
         return {path: name for path, name in names.items() if ":" in name}
 
     def oversized_pods(self) -> list[str]:
         """Returns an error if the run's pods would be too large together, and otherwise nothing."""
         volumes = [*(self.env_from or ()), *(self.mounts or ())]
-        return pod_sizes.size_errors(self.cluster, self.services or (), self.env or (), volumes)
+        return pod_sizes.size_errors(self.workers, self.services or (), self.env or (), volumes)
 
     def cluster_errors(self) -> list[str]:
         """Returns the reasons why this valid spec still cannot start on a cluster."""
@@ -382,7 +443,7 @@ class TrainingSpec(Spec):
 
     def is_only_distilled(self, data_field: str) -> bool:
         """Whether the completions for `spec.data.<data_field>` have a teacher, and nothing that scores them."""
-        if self.algorithm.name != "distill" or self.rewards or self.workflow or self.mode == "learn":
+        if self.algorithm.name != "distill" or self.rewards or self.player_field(data_field) or self.mode == "learn":
             return False
         is_sampled_for = data_field.startswith(("train", "mixture"))
         return is_sampled_for and f"data.{data_field}.rewards" not in self.reward_lists
@@ -398,7 +459,7 @@ class TrainingSpec(Spec):
         return self.algorithm.round_size or self.training.batch_size
 
     def _episode_tokens(self, max_new_tokens: int) -> int:
-        if self.workflow or not self.algorithm.is_online:
+        if self.players or not self.algorithm.is_online:
             return self.data.max_tokens
         one_turn = self.data.max_prompt_tokens + max_new_tokens
         # The API server fills in the default, which must not cut short a `maxNewTokens` that the user did give.
@@ -426,6 +487,7 @@ _RULES = (
     *combinations.validation_rules(Spec),
     *auxiliary_models.SPEC_RULES,
     *teachers.SPEC_RULES,
+    *episodes.SPEC_RULES,
     *buffer.SPEC_RULES,
     *sweep.SPEC_RULES,
 )

@@ -82,7 +82,7 @@ class PodTemplates:
 
     def head(self) -> Json:
         """Returns the head's template: Ray, and the reporter beside it."""
-        workers = [self.worker(role, pods) for role, pods in self.spec.cluster.workers.items()]
+        workers = [self.worker(role, pods) for role, pods in self.spec.workers.items()]
         template = ray_start.without_client_server(self._plain_head())
         return secret_masking.with_masks(template, REPORTER, workers)
 
@@ -139,7 +139,7 @@ class PodTemplates:
 
     def memory_limits(self) -> dict[str, str]:
         """Returns the limit of each role that has one, from its `memory` or from any template."""
-        workers = {role: self.worker(role, pods) for role, pods in self.spec.cluster.workers.items()}
+        workers = {role: self.worker(role, pods) for role, pods in self.spec.workers.items()}
         templates = {"head": self._plain_head(), **workers}
         return {role: limit for role, template in templates.items() if (limit := memory.limit_in(template))}
 

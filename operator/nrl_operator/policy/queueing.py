@@ -96,7 +96,7 @@ def _holds_partial_gang(observed: Observed, spec: Spec, attempt: Attempt) -> boo
     A head alone takes no GPUs from anyone, and its waiting workers would lose their place in line.
     """
     scheduled_roles = [pod.role for pod in observed.pods if pod.scheduled and not pod.gone]
-    if not any(role in spec.cluster.workers for role in scheduled_roles):
+    if not any(role in spec.workers for role in scheduled_roles):
         return False
     return any(scheduled_roles.count(role) < count for role, count in needed_pods(spec, attempt).items())
 

@@ -18,7 +18,7 @@ def needed_pods(spec: Spec, attempt: Attempt) -> dict[str, int]:
 
 
 def _all_pods(spec: Spec) -> dict[str, int]:
-    counts = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
+    counts = {"head": 1} | {role: workers.replicas for role, workers in spec.workers.items()}
     if spec.services:
         counts[SERVICE_ROLE] = sum(service.replicas for service in spec.services)
     return counts

@@ -18,5 +18,5 @@ class WorkerRole:
 
 
 def roles_of(workers: Mapping[str, Any]) -> list[WorkerRole]:
-    """Returns a role for each entry of `spec.cluster.workers`."""
+    """Returns a role for each entry of `spec.workers`."""
     return [WorkerRole(name, ray_resource(name), pods.replicas, pods.gpus) for name, pods in workers.items()]

@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from nrl_api.names import SEGMENT_RESOURCE, ray_resource
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.spec.pods import Cluster, Workers
+from nrl_api.spec.pods import Workers
+from nrl_api.spec.root import Spec
 from nrl_trainer import debugging
 from nrl_trainer.actors.calls import Actor, Handle, gather, remote
 
@@ -59,7 +60,7 @@ def connected(job_config: TrainingJobConfig, actor_variables: dict[str, str]) ->
     options = {"address": "auto"}
     if job_config.local:
         # The plugin removes the channel's folder, however the trainer ends.
-        options = _local_options(job_config.spec.cluster) | {"_temp_dir": f"{job_config.channel}/ray"}
+        options = _local_options(job_config.spec) | {"_temp_dir": f"{job_config.channel}/ray"}
     # Ray puts the working folder first on its actors' path, where a user's file could hide a library.
     with chdir("/"):
         environment = {"env_vars": debugging.actor_environment(), "worker_process_setup_hook": debugging.SETUP_HOOK}
@@ -139,11 +140,11 @@ def _start(actor_class: type[Actor], strategy: Any, gpus: int) -> Handle[Actor]:
     return actor
 
 
-def _local_options(cluster: Cluster) -> dict[str, Any]:
+def _local_options(spec: Spec) -> dict[str, Any]:
     return {
         "address": "local",
-        "num_gpus": cluster.gpus,
-        "resources": {ray_resource(role): pods.ranks for role, pods in cluster.workers.items()},
+        "num_gpus": spec.cluster.gpus,
+        "resources": {ray_resource(role): pods.ranks for role, pods in spec.workers.items()},
         "include_dashboard": False,
         "object_store_memory": 2**31,
         "_system_config": {

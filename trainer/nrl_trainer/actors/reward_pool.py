@@ -159,7 +159,7 @@ class RewardPool:
 
 def reward_slots(spec: TrainingSpec, *, local: bool) -> list[Slot]:
     """Returns a slot for each whole core of each reward pod. In a local run, a replica is one process."""
-    pods = spec.cluster.workers["rewards"]
+    pods = spec.workers["rewards"]
     pod_slots = placement.slots("rewards", pods, gpus_each=1)
     if local:
         return pod_slots

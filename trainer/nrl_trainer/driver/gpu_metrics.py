@@ -47,6 +47,6 @@ class GpuMetrics:
         workers_by_role = {"trainer": self._train_workers or engines, "rollout": engines}
         return {
             role: [remote(worker, Worker.gpu_usage) for worker in workers_by_role[role]]
-            for role, pods in spec.cluster.workers.items()
+            for role, pods in spec.workers.items()
             if role in workers_by_role and pods.gpus
         }

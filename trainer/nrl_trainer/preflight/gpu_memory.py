@@ -115,7 +115,7 @@ def _engine_remedies(spec: TrainingSpec) -> Iterator[list[SpecChange]]:
     for size in (2, 4, 8, 16):
         if size > spec.rollout.tensor_parallel:
             change: SpecChange = {}
-            if spec.cluster.workers[role].gpus < size <= _GPUS_PER_NODE:
+            if spec.workers[role].gpus < size <= _GPUS_PER_NODE:
                 change[f"cluster.{role}.gpus"] = size
             change["rollout.tensorParallel"] = size
             wider.append(change)

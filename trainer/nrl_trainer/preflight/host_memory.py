@@ -44,7 +44,7 @@ def require_fit(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
 
 def compare_with_this_machine(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
     """Warns if a local run may not fit. It refuses none, since there is no limit and the machine may swap."""
-    replicas = {role: pods.replicas for role, pods in spec.cluster.workers.items()}
+    replicas = {role: pods.replicas for role, pods in spec.workers.items()}
     total = sum((need * replicas.get(role, 1) for role, need in needs.items()), HostNeed())
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     estimate = f"the run needs {_describe(total)}; this machine has {in_gib(installed)}"

@@ -38,6 +38,7 @@ _FIXED_BY_MODE = {
         "spec.rewards",
         "spec.auxiliaryModels",
         "spec.workflow",
+        "spec.environment",
         "spec.training.seed",
         "spec.rollout.temperature",
         "spec.rollout.topP",
@@ -129,7 +130,7 @@ def require_steps(total_steps: int, finished_steps: int) -> None:
 def _source_identity(source: Source) -> Json:
     # Stored checkpoints have no key for a prompt template unless the source has one.
     unset = set() if source.prompt_template else {"prompt_template"}
-    return source.model_dump(exclude={"path", "revision", "rewards", "teacher", *unset})
+    return source.model_dump(exclude={"path", "revision", "rewards", "workflow", "environment", "teacher", *unset})
 
 
 def _without_revisions(spec: Json) -> Json:

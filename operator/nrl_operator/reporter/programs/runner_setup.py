@@ -64,7 +64,7 @@ class RunnerSetup:
                 "NRL_PROGRESS": str(self.progress_file),
                 "PYTHONUNBUFFERED": "1",
             },
-            roles=roles_of(spec.cluster.workers),
+            roles=roles_of(spec.workers),
             pod_folder=str(job_config.pod_folder),
             events=str(self._channel.events_file),
             stop=str(self._channel.stop_file),

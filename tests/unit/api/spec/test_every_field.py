@@ -30,10 +30,12 @@ USED_BY = {
     "training.seed resumeFrom.path data.maxTokens data.maxPromptTokens data.eval buffer.kind",
     "rows": "data.systemPrompt data.templateArgs data.overlong",
     "train-rows": "data.train data.mixture data.shuffle",
-    "train-rows engines": "data.mixture[].rewards algorithm.groupSize",
-    "engines": "rewards auxiliaryModels workflow data.replyPrefix rollout",
+    "train-rows engines": "data.mixture[].rewards data.mixture[].workflow data.mixture[].environment "
+    "algorithm.groupSize",
+    "engines": "rewards auxiliaryModels workflow environment sandbox data.replyPrefix rollout",
     "rl": "data.eval[].rewards data.eval[].samples data.eval[].temperature data.eval[].passAt data.eval[].passReward "
-    "data.eval[].passLabel data.eval[].topP data.eval[].topK data.eval[].maxNewTokens",
+    "data.eval[].passLabel data.eval[].topP data.eval[].topK data.eval[].maxNewTokens "
+    "data.eval[].workflow data.eval[].environment",
     "engines trainer": "rollout.weightSync",
     "engines train-rows updates": "rollout.maxStaleness data.curriculum",
     "engines updates": "training.routerReplay",

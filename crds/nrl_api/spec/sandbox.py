@@ -1,0 +1,46 @@
+"""`spec.sandbox`: the run's pool of sandboxes, in which code that a model wrote is run."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from nrl_api.schema.markers import Needs
+from nrl_api.schema.string_types import Cores, ObjectName, Size, Text, Word
+from nrl_api.spec.pods import Placement
+
+
+class SandboxPoolSpec(Placement):
+    """A pool of sandboxes, and the limits on what runs in each."""
+
+    size: int = Field(
+        default=8, ge=1, le=1024, description="The number of sandboxes. An episode or a reward waits for a free one."
+    )
+    image: Annotated[Word | None, Needs.CLUSTER] = Field(
+        default=None, description="The sandboxes' image. Defaults to one with Python."
+    )
+    image_column: Text | None = Field(
+        default=None, description="The column that names the image for a row. A row without one gets `image`."
+    )
+    cpu: Annotated[Cores | None, Needs.CLUSTER] = Field(
+        default=None, description="The cores that each sandbox requests. Defaults to 250m."
+    )
+    memory: Size = Field(default="1Gi", description="The most memory that a sandbox's programs may use together.")
+    disk: Size = Field(default="1Gi", description="The most that a sandbox's files may take together.")
+    max_processes: int = Field(
+        default=128, ge=4, le=65536, description="The most processes and threads in a sandbox at a time."
+    )
+    max_output: Size = Field(
+        default="1Mi", description="The most that is kept of a command's standard output, and of its standard error."
+    )
+    timeout_seconds: int = Field(
+        default=60, ge=1, le=86400, description="Limits the time of a command that is given no time-out of its own."
+    )
+    runtime_class_name: Annotated[ObjectName | None, Needs.CLUSTER] = Field(
+        default=None, description="The pods' RuntimeClass, such as that of gVisor or Kata."
+    )
+    allow_egress: bool = Field(
+        default=False, description="Lets a sandbox open connections. Otherwise it has no network."
+    )
+    accept_unenforced_isolation: Annotated[bool | None, Needs.CLUSTER] = Field(
+        default=None, description="If true, the run starts even if its cluster does not enforce NetworkPolicies."
+    )
