@@ -26,14 +26,35 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
+class TokenRequest:
+    """A request from a client that applies the chat template itself."""
+
+    tokens: list[int]  # All that the model reads.
+    max_tokens: int | None = None
+    stop_token_ids: tuple[int, ...] = ()  # In addition to the model's own.
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return ()
+
+
+TurnRequest = ChatRequest | TokenRequest
+
+
+@dataclass(frozen=True)
 class ChatResponse:
-    """The model's turn, as text and tool calls."""
+    """The model's turn, as text and tool calls, and as it was sampled. It has no tokens if there was no room for it."""
 
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # Also those that cannot be parsed, whose text stays in the content.
     truncated: bool = False
     prompt_tokens: int = 0
-    completion_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)  # With the one that stopped it.
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.tokens)
 
     def message(self) -> dict[str, Any]:
         """Returns the assistant's message, as chat templates take it."""
@@ -47,7 +68,7 @@ class ChatResponse:
 class PendingRequest:
     """A chat request that has yet to be answered."""
 
-    request: ChatRequest
+    request: TurnRequest
     response: Future[ChatResponse]  # It is cancelled if the workflow stops waiting.
     made_at: float
 
@@ -62,7 +83,7 @@ class RequestQueue:
         self._is_closed = False
         self._pending: deque[PendingRequest] = deque()
 
-    def put(self, request: ChatRequest) -> Future[ChatResponse]:
+    def put(self, request: TurnRequest) -> Future[ChatResponse]:
         pending = PendingRequest(request, Future(), CLOCK.now())
         with self._lock:
             self.require_open()

@@ -52,6 +52,10 @@ class TurnTokenizer:
     def call_parser(self) -> CallParser:
         return self._tool_support().parser
 
+    @property
+    def vocab_size(self) -> int:
+        return len(self._chat.tokenizer)
+
     def for_row(self, columns: dict[str, Any]) -> "TurnTokenizer":
         """Returns a copy with the row's own template arguments, or itself if the row has none."""
         if not (arguments := arguments_of(columns)):
@@ -101,6 +105,11 @@ class TurnTokenizer:
     def completion_text(self, decoded: str) -> str:
         """Returns a completion as workflows and rewards get it: after the prefix, and with its thinking in tags."""
         return self._channels.as_think_tags(self.prefix + decoded)
+
+    def text_after(self, prompt: list[int], completion: list[int]) -> str:
+        """Does as `completion_text` for a prompt that nrl did not write, and that may lack the prefix."""
+        has_prefix = self.prefix and self.decode(prompt[-len(self.prefix.encode()) :], []).endswith(self.prefix)
+        return self._channels.as_think_tags((self.prefix if has_prefix else "") + self.decode(completion, []))
 
     def opens_thinking(self, prompt: list[int]) -> bool:
         return self._decoder.starts_in_thinking(prompt)

@@ -4,9 +4,11 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Episode, Messages, Prompt
-from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, TokenRequest, TurnRequest
 from nrl_trainer.rollout.workflows.template import TurnEnd, TurnTokenizer
 from nrl_trainer.rollout.workflows.tool_calls import ToolCall, ToolSchemas
 from nrl_trainer.samples import Completion, Images, Sample
@@ -14,7 +16,7 @@ from nrl_trainer.samples import Completion, Images, Sample
 
 @dataclass(frozen=True)
 class _Conversation:
-    messages: Messages  # The last is the model's.
+    messages: Messages  # The last is the model's. There are none after a turn in token ids.
     tools: ToolSchemas
     sample: Sample
     end: TurnEnd  # Of the model's last turn.
@@ -22,9 +24,9 @@ class _Conversation:
 
 @dataclass(frozen=True)
 class Turn:
-    """A chat request in tokens."""
+    """A request in tokens."""
 
-    request: ChatRequest
+    request: TurnRequest
     tokens: list[int]  # All that the model reads.
     images: Images = ()
     conversation_index: int | None = None  # That of the conversation that it continues, if it begins none.
@@ -43,8 +45,10 @@ class Transcript:
         self._last_text = ""
         self._starts_in_thinking = False
 
-    def prepare(self, request: ChatRequest) -> Turn:
-        """Returns the request's tokens. It continues the latest conversation that its messages begin with, if any."""
+    def prepare(self, request: TurnRequest) -> Turn:
+        """Returns the request's tokens. It continues the latest conversation that it begins with, if any."""
+        if isinstance(request, TokenRequest):
+            return self._prepare_tokens(request)
         for index in reversed(range(len(self._conversations))):
             if turn := self._continuation(index, request):
                 return turn
@@ -62,12 +66,14 @@ class Transcript:
     def record(self, turn: Turn, completion: Completion) -> ChatResponse:
         """Adds the engine's completion of a turn, and returns it as the workflow gets it."""
         request = turn.request
+        if isinstance(request, TokenRequest):
+            return self._record_tokens(turn, _until_stop_token(completion, request.stop_token_ids))
         text = self._tokenizer.decode(completion.tokens, request.tools)
         stop_string = min((stop for stop in request.stop if stop in text), key=text.index, default=None)
         self._last_text = self._tokenizer.completion_text(text.partition(stop_string)[0] if stop_string else text)
         self._starts_in_thinking = self._tokenizer.opens_thinking(turn.tokens)
         content, calls = self._content_and_calls(request.tools, completion.truncated)
-        response = ChatResponse(content, calls, completion.truncated, len(turn.tokens), len(completion.tokens))
+        response = _response(content, calls, turn, completion)
 
         messages = [*request.messages, copy.deepcopy(response.message())]
         histories = [self._prompt_messages, *(conversation.messages for conversation in self._conversations)]
@@ -76,13 +82,7 @@ class Transcript:
         last_token = completion.tokens[-1]
         is_closed = self._tokenizer.is_hidden(last_token, request.tools) and not completion.truncated
         end = TurnEnd(last_token if is_closed else None, stop_string)
-        if turn.conversation_index is None:
-            sample = Sample(turn.tokens, replace(completion, loss_mask=[True] * len(completion.tokens)), turn.images)
-            self._conversations.append(_Conversation(messages, request.tools, sample, end))
-        else:
-            sample = _extended(self._conversations[turn.conversation_index].sample, turn.tokens, completion)
-            self._conversations[turn.conversation_index] = _Conversation(messages, request.tools, sample, end)
-        self.num_turns += 1
+        self._add_turn(turn, completion, messages, request.tools, end)
         return response
 
     def episode(self, reward: float | None, parts: dict[str, float], *, truncated: bool) -> Episode:
@@ -90,6 +90,57 @@ class Transcript:
         if truncated:
             samples[-1] = replace(samples[-1], completion=replace(samples[-1].completion, truncated=True))
         return Episode(tuple(samples), self._last_text, self._added_messages, reward, parts, self._starts_in_thinking)
+
+    def _prepare_tokens(self, request: TokenRequest) -> Turn:
+        tokens = list(request.tokens)
+        if not tokens:
+            raise UserError("the prompt has no token ids")
+        self._require_known_tokens(tokens)
+        samples = [conversation.sample for conversation in self._conversations]
+        continued = [index for index, sample in enumerate(samples) if _begins_with(tokens, sample)]
+        if continued:
+            index = max(reversed(continued), key=lambda index: len(samples[index]))
+            return Turn(request, tokens, samples[index].images, index)
+        if self._prompt.images and tokens[: len(self._prompt.tokens)] != self._prompt.tokens:
+            raise UserError("a row with images can only be continued as it is, from its own token ids")
+        return Turn(request, tokens, self._prompt.images)
+
+    def _require_known_tokens(self, tokens: list[int]) -> None:
+        """Refuses ids that would crash an engine. A padded model may itself sample some that its tokenizer lacks."""
+        size = self._tokenizer.vocab_size
+        unknown = [token for token in tokens if type(token) is not int or not 0 <= token < size]
+        for token in unknown:
+            was_sampled = any(token in conversation.sample.completion.tokens for conversation in self._conversations)
+            if type(token) is not int or not was_sampled:
+                raise UserError(
+                    f"{token!r} is not a token id of the model, which has 0 to {size - 1}; use the model's tokenizer"
+                )
+
+    def _record_tokens(self, turn: Turn, completion: Completion) -> ChatResponse:
+        """Adds a turn in token ids. For rewards and readers, all that is new in its prompt is one user message."""
+        if turn.conversation_index is not None:
+            num_known = len(self._conversations[turn.conversation_index].sample)
+        else:
+            num_known = len(self._prompt.tokens) if turn.tokens == self._prompt.tokens else 0
+        if new_text := self._tokenizer.decode(turn.tokens[num_known:], []).strip():
+            self._added_messages.append({"role": "user", "content": new_text})
+        self._last_text = self._tokenizer.text_after(turn.tokens, completion.tokens)
+        self._starts_in_thinking = self._tokenizer.opens_thinking(turn.tokens)
+        response = _response(self._last_text, (), turn, completion)
+        self._added_messages.append(response.message())
+        self._add_turn(turn, completion, [], [], TurnEnd(None, None))
+        return response
+
+    def _add_turn(
+        self, turn: Turn, completion: Completion, messages: Messages, tools: ToolSchemas, end: TurnEnd
+    ) -> None:
+        if turn.conversation_index is None:
+            sample = Sample(turn.tokens, replace(completion, loss_mask=[True] * len(completion.tokens)), turn.images)
+            self._conversations.append(_Conversation(messages, tools, sample, end))
+        else:
+            sample = _extended(self._conversations[turn.conversation_index].sample, turn.tokens, completion)
+            self._conversations[turn.conversation_index] = _Conversation(messages, tools, sample, end)
+        self.num_turns += 1
 
     def _content_and_calls(self, tools: ToolSchemas, truncated: bool) -> tuple[str, tuple[ToolCall, ...]]:
         """Splits the last completion. Without tools, what looks like a call is text."""
@@ -106,7 +157,7 @@ class Transcript:
         conversation = self._conversations[index]
         num_known = len(conversation.messages)
         new_messages = request.messages[num_known:]
-        if conversation.tools != request.tools or not new_messages:
+        if conversation.tools != request.tools or not num_known or not new_messages:
             return None
         if _common_prefix_length(conversation.messages, request.messages) < num_known:
             return None
@@ -115,6 +166,37 @@ class Transcript:
             return None
         sample = conversation.sample
         return Turn(request, sample.prompt + sample.completion.tokens + between, sample.images, index)
+
+
+def _response(content: str, calls: tuple[ToolCall, ...], turn: Turn, completion: Completion) -> ChatResponse:
+    """Returns the response with lists of its own, since the workflow may change them."""
+    tokens = list(completion.tokens)
+    return ChatResponse(content, calls, completion.truncated, len(turn.tokens), tokens, list(completion.logprobs))
+
+
+def _begins_with(tokens: list[int], sample: Sample) -> bool:
+    num_prompt = len(sample.prompt)
+    return tokens[num_prompt : len(sample)] == sample.completion.tokens and tokens[:num_prompt] == sample.prompt
+
+
+def _until_stop_token(completion: Completion, stop_token_ids: tuple[int, ...]) -> Completion:
+    """Returns the completion as an engine would have ended it, had it known of these stop tokens."""
+    ends = (index + 1 for index, token in enumerate(completion.tokens) if token in stop_token_ids)
+    if (length := next(ends, None)) is None:
+        return completion
+    routes = completion.routes
+    if routes:
+        bytes_per_token = routes.num_layers * routes.top_k * np.dtype(routes.dtype).itemsize
+        num_dropped_bytes = (len(completion.tokens) - length) * bytes_per_token
+        routes = replace(routes, data=routes.data[: len(routes.data) - num_dropped_bytes])
+    return replace(
+        completion,
+        tokens=completion.tokens[:length],
+        logprobs=completion.logprobs[:length],
+        kept_counts=completion.kept_counts and completion.kept_counts[:length],
+        routes=routes,
+        truncated=False,
+    )
 
 
 def _extended(sample: Sample, turn_tokens: list[int], completion: Completion) -> Sample:
