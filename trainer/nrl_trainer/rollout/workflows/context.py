@@ -15,11 +15,11 @@ from nrl_trainer.rollout.workflows.template import TurnTokenizer
 from nrl_trainer.rollout.workflows.threads import EventLoopThread, RunningCall, run_in_thread
 
 if TYPE_CHECKING:
-    from nrl_trainer.rollout.workflows.openai_server import OpenAiServer
+    from nrl_trainer.rollout.workflows.endpoint.server import EndpointServer
 
 
 class WorkflowContext:
-    """The user's function, with the event loop and the OpenAI server that its episodes use."""
+    """The user's function, with the event loop and the endpoint that its episodes use."""
 
     def __init__(self, workflow_fn: WorkflowFn, spec: TrainingSpec, chat: ChatRenderer, max_length: int) -> None:
         self.workflow_fn = workflow_fn
@@ -30,7 +30,7 @@ class WorkflowContext:
         self.wakeup = threading.Event()  # It is set when an episode makes a request or ends.
         # One loop serves all episodes, since a client or a semaphore that the user's module holds belongs to one loop.
         self._event_loop = EventLoopThread("workflows") if workflow_fn.is_async else None
-        self._server: OpenAiServer | None = None
+        self._server: EndpointServer | None = None
         self._server_lock = threading.Lock()
 
     def start(self, queue: RequestQueue, prompt: Prompt, seed: int) -> RunningCall:
@@ -60,9 +60,9 @@ class WorkflowContext:
 
     def _credentials(self, queue: RequestQueue) -> tuple[str, str]:
         """Returns the server's URL and the try's API key. No port is open until a workflow asks for them."""
-        from nrl_trainer.rollout.workflows.openai_server import OpenAiServer
+        from nrl_trainer.rollout.workflows.endpoint.server import EndpointServer
 
         with self._server_lock:
             queue.require_open()
-            self._server = self._server or OpenAiServer(self.spec.model.name)
+            self._server = self._server or EndpointServer(self.spec.model.name)
             return self._server.url, self._server.key_for(queue)

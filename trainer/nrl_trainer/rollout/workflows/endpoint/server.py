@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.rollout.workflows import openai_format
+from nrl_trainer.rollout.workflows.endpoint import chat_completions
 from nrl_trainer.rollout.workflows.request_queue import EpisodeAborted, RequestQueue
 from nrl_trainer.rollout.workflows.threads import EventLoopThread
 
@@ -20,7 +20,7 @@ _MAX_BODY_BYTES = 2**25
 _CLOSE_SECONDS = 1
 
 
-class OpenAiServer:
+class EndpointServer:
     """Serves chat completions by putting each request into the queue that its key belongs to."""
 
     def __init__(self, model: str) -> None:
@@ -30,7 +30,8 @@ class OpenAiServer:
         self._warned_keys: set[str] = set()
         self._event_loop = EventLoopThread("endpoint")  # Not the workflows', which their code may block.
         self._runner: web.AppRunner = self._event_loop.start(self._open).outcome.result()
-        self.url = f"http://{_LOOPBACK}:{self._runner.addresses[0][1]}/v1"
+        self.port: int = self._runner.addresses[0][1]
+        self.url = f"http://{_LOOPBACK}:{self.port}/v1"
 
     def key_for(self, queue: RequestQueue) -> str:
         key = self._keys.setdefault(queue, f"nrl-{secrets.token_urlsafe(32)}")
@@ -83,17 +84,17 @@ class OpenAiServer:
 
     async def _complete(self, request: web.Request) -> web.Response:
         queue = self._queue_of(request)
-        body = openai_format.ChatCompletionRequest.model_validate_json(await request.read())
+        body = chat_completions.ChatCompletionRequest.model_validate_json(await request.read())
         if ignored := [
-            key for key in openai_format.IGNORED_FIELDS if key in body.extra_fields and key not in self._warned_keys
+            key for key in chat_completions.IGNORED_FIELDS if key in body.extra_fields and key not in self._warned_keys
         ]:
             self._warned_keys.update(ignored)
             log.warning("The endpoint ignores %s: the manifest says how the model samples", ", ".join(ignored))
         response = await asyncio.wrap_future(queue.put(body.chat_request()))
-        completion = openai_format.chat_completion(response, self._model)
+        completion = chat_completions.chat_completion(response, self._model)
         if not body.stream:
             return web.json_response(completion)
-        events = [*map(json.dumps, openai_format.stream_chunks(completion, body)), "[DONE]"]
+        events = [*map(json.dumps, chat_completions.stream_chunks(completion, body)), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
 
