@@ -5196,6 +5196,11 @@ spec:
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
                     description: The estimate for each rollout pod.
+                  episodes:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: The estimate for each episodes pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
@@ -5220,6 +5225,11 @@ spec:
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
                     description: The estimate for each rollout pod.
+                  episodes:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: The estimate for each episodes pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$

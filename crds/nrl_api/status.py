@@ -184,6 +184,7 @@ class MemoryEstimate(Record):
     head: Size | None = Field(default=None, description="The estimate for the head pod.")
     trainer: Size | None = Field(default=None, description="The estimate for each trainer pod.")
     rollout: Size | None = Field(default=None, description="The estimate for each rollout pod.")
+    episodes: Size | None = Field(default=None, description="The estimate for each episodes pod.")
     auxiliary: Size | None = Field(default=None, description="The estimate for each auxiliary pod.")
 
 

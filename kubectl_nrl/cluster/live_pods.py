@@ -3,6 +3,7 @@
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from nrl_api import names
 from nrl_api.errors import UserError
+from nrl_api.spec.episodes import PLAYERS
 from nrl_operator.manifests.containers import RAY
 from nrl_operator.manifests.jobs import PRESTOP_LOCK_FOLDER
 from nrl_operator.policy.pod_state import PodState
@@ -49,8 +50,16 @@ def _explain_no_pods(run: Object, role: str | None) -> str:
     name = run["metadata"]["name"]
     if role in _WHERE_A_ROLE_WITHOUT_PODS_RUNS and not run["spec"].get("cluster", {}).get(role):
         reason = _WHERE_A_ROLE_WITHOUT_PODS_RUNS[role]
+    elif role == "episodes" and not _plays_episodes(run["spec"]):
+        reason = "it has no workflow and no environment"
     else:
         phase = run.get("status", {}).get("phase", "Pending")
         reason = f"it is {phase}; see kubectl nrl status {name}"
     kind_of_pod = f"{role} pod" if role else "pod"
     return f"{name} has no running {kind_of_pod}: {reason}"
+
+
+def _plays_episodes(spec: Object) -> bool:
+    data = spec.get("data", {})
+    owners = [spec, *data.get("mixture", ()), *data.get("eval", ())]
+    return any(player in owner for owner in owners for player in PLAYERS)

@@ -73,7 +73,7 @@ def _pod_templates(owner: Owner, run: RLRun, site: Site) -> Iterator[tuple[str, 
     for group in ray_spec["workerGroupSpecs"]:
         if workers := spec.workers.get(group["groupName"]):  # The first segment stands for all.
             yield group["groupName"], workers.replicas, group["template"]
-    for service in spec.services or ():
+    for service in services.services_of(spec):
         yield f"{service.name} service", service.replicas, services.template(owner, spec, site, service)
 
 

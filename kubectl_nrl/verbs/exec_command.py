@@ -21,6 +21,7 @@ class PodRole(StrEnum):
     TRAINER = "trainer"
     ROLLOUT = "rollout"
     REWARDS = "rewards"
+    EPISODES = "episodes"
     AUXILIARY = "auxiliary"
 
 

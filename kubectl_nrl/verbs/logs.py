@@ -13,7 +13,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends or is stopped.")] = False,
     attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt's log.")] = None,
     role: Annotated[
-        Literal["head", "trainer", "rollout", "rewards", "auxiliary"] | None,
+        Literal["head", "trainer", "rollout", "rewards", "episodes", "auxiliary"] | None,
         typer.Option(help="Only this role's lines."),
     ] = None,
     service: Annotated[

@@ -87,7 +87,7 @@ def _operator_objects(run: "RLRun", site: "Site", namespace: str | None) -> list
     token = "(made by the operator)"
     documents = [*objects.cluster_prerequisites(owner, spec, site, token)]
     documents.append(objects.ray_cluster(owner, spec, site, 1, token))
-    documents += [services.kubernetes_service(owner, service, NO_UID) for service in spec.services or ()]
+    documents += services.kubernetes_services(owner, spec, NO_UID)
     documents += [services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)]
     if preflight.is_needed(spec):
         documents.append(objects.preflight_pod(owner, spec, site, 1))

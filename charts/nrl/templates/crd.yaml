@@ -5197,6 +5197,11 @@ spec:
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
                     description: The estimate for each rollout pod.
+                  episodes:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: The estimate for each episodes pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
@@ -5221,6 +5226,11 @@ spec:
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
                     description: The estimate for each rollout pod.
+                  episodes:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: The estimate for each episodes pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$

@@ -157,7 +157,7 @@ class Executor:
         if not action.missing_pods:
             return None
         spec = action.spec
-        documents = [services.kubernetes_service(owner, service, action.cluster_uid) for service in spec.services or ()]
+        documents = services.kubernetes_services(owner, spec, action.cluster_uid)
         documents += [services.pod(owner, spec, action.site, name, action.cluster_uid) for name in action.missing_pods]
         return await self._create_all(documents)
 

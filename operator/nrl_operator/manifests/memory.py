@@ -16,9 +16,9 @@ from nrl_operator.manifests.containers import RAY
 _MIB = 2**20
 
 
-def default_request(pods: Pods) -> str:
+def default_request(role: str, pods: Pods) -> str:
     """Returns the request where there is no estimate, as for an entrypoint or with an older trainer image."""
-    if not isinstance(pods, Workers):
+    if role == "episodes" or not isinstance(pods, Workers):
         return "2Gi"
     return f"{8 * pods.gpus}Gi" if pods.gpus else "4Gi"
 
@@ -39,7 +39,12 @@ def within_limits(estimate: MemoryEstimate, limits: Mapping[str, str]) -> dict[s
 
 def with_limits(spec: Spec, limits: Mapping[str, str]) -> Spec:
     """Returns the spec with each role's limit as its `memory`, so that the preflight knows of limits in templates."""
-    groups = {role: getattr(spec.cluster, role).model_copy(update={"memory": limit}) for role, limit in limits.items()}
+    groups = {
+        role: pods.model_copy(update={"memory": limit})
+        for role, limit in limits.items()
+        # The default episodes pod has no section, and an older image would refuse one.
+        if (pods := getattr(spec.cluster, role))
+    }
     return spec.model_copy(update={"cluster": spec.cluster.model_copy(update=groups)})
 
 

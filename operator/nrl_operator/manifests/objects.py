@@ -48,7 +48,7 @@ def cluster_prerequisites(owner: Owner, spec: Spec, site: Site, token: str) -> l
     documents = [token_secret(owner, token)]
     if site.network_policy:
         documents.append(isolation.ingress_policy(owner, site.peers))
-    if site.network_policy and spec.services:
+    if site.network_policy and services.services_of(spec):
         documents.append(isolation.egress_policy(owner))
     if spec.cluster.compute_domain:
         documents.append(scheduling.compute_domain(owner))
@@ -110,7 +110,7 @@ def template_hash(spec: Spec, site: Site) -> str:
             group |= dict.fromkeys(_REPLICA_FIELDS)
     queue_labels = scheduling.queue_labels(nobody, spec, site.profile.scheduler, 0)
     service_pods = [
-        (service.replicas, services.template(nobody, spec, site, service)) for service in spec.services or ()
+        (service.replicas, services.template(nobody, spec, site, service)) for service in services.services_of(spec)
     ]
     text = json.dumps([cluster_spec, queue_labels, service_pods], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -118,7 +118,7 @@ def template_hash(spec: Spec, site: Site) -> str:
 
 def _cluster_spec(templates: PodTemplates) -> Json:
     cluster = templates.spec.cluster
-    groups = [_worker_group(templates, role, workers, segment=1) for role, workers in cluster.workers.items()]
+    groups = [_worker_group(templates, role, workers, segment=1) for role, workers in templates.spec.workers.items()]
     # Further segments come last, since `scale_patch` counts on the place of the rollout group.
     for segment in range(2, cluster.segments + 1):
         groups.append(_worker_group(templates, "trainer", cluster.trainer, segment))

@@ -61,6 +61,7 @@ PREFLIGHT = "preflight"  # The role of a preflight pod.
 # Waiting gains nothing: a head gives up on a worker that it has not reached for half a minute.
 _DEAD_HEAD_TIMEOUTS = {"RAY_grpc_client_keepalive_timeout_ms": "30000", "RAY_gcs_rpc_server_reconnect_timeout_s": "30"}
 _RAY_AGENT_PORT = 52365
+_SMALL_CPU = "250m"  # The request of a pod that mostly waits for others.
 _PRESTOP_LOCK_VOLUME = "nrl-door"
 _JOB_CONFIG_VOLUME = "nrl-assignment"
 _JOB_CONFIG_FOLDER = f"{CONTROL_PATH}/assignment"
@@ -97,7 +98,7 @@ class PodTemplates:
         if workers.gpu_type:
             pod["nodeSelector"] = {self.site.profile.gpu_type_label: workers.gpu_type}
         role_layer = merge({"spec": pod}, scheduling.resource_claims(self.owner, self.spec, workers))
-        default_cpu = str(workers.ranks_per_pod)
+        default_cpu = _SMALL_CPU if role == "episodes" else str(workers.ranks_per_pod)
         template = self._layered(role, workers, role_layer, default_cpu=default_cpu, gpu_count=workers.gpus)
         template = scheduling.with_topology_affinity(template, self.owner, self.spec, role, segment)
         return disruption.avoiding_nodes(template, self.avoided_nodes)
@@ -135,7 +136,7 @@ class PodTemplates:
         return secret_masking.with_masks(template, RAY)
 
     def memory_request(self, role: str, pods: Pods) -> str:
-        return pods.memory or self.memory_estimates.get(role) or memory.default_request(pods)
+        return pods.memory or self.memory_estimates.get(role) or memory.default_request(role, pods)
 
     def memory_limits(self) -> dict[str, str]:
         """Returns the limit of each role that has one, from its `memory` or from any template."""
@@ -156,7 +157,7 @@ class PodTemplates:
             "containers": [ray, self._reporter_container(shared_mounts)],
             "volumes": [{"name": "nrl-ray", "emptyDir": {}}, {"name": "nrl-channel", "emptyDir": {}}],
         }
-        return self._layered("head", self.spec.cluster.head, {"spec": pod}, default_cpu="250m")
+        return self._layered("head", self.spec.cluster.head, {"spec": pod}, default_cpu=_SMALL_CPU)
 
     def _layered(self, role: str, pods: Pods, role_layer: Json, *, default_cpu: str, gpu_count: int = 0) -> Json:
         """Merges the layers that the module's docstring lists."""

@@ -12,6 +12,11 @@ from nrl_operator.manifests.merge import layer, merge, without_nulls
 from nrl_operator.manifests.secret_masking import with_termination_messages
 
 
+def services_of(spec: Spec) -> list[Service]:
+    """Returns all services whose pods the operator makes for the run."""
+    return list(spec.services or ())
+
+
 def host(owner: Owner, service: Service) -> str:
     """Returns the name under which the run's pods reach the service."""
     return f"{owner.name[:30]}-{service.name}-{owner.pod_uid[:8]}"
@@ -21,17 +26,19 @@ def variables(owner: Owner, spec: Spec) -> list[Json]:
     """Returns the variables that give the run's pods each service's URL."""
     return [
         {"name": service.variable, "value": f"http://{host(owner, service)}:{service.port}"}
-        for service in spec.services or ()
+        for service in services_of(spec)
     ]
 
 
 def pod_names(owner: Owner, spec: Spec) -> dict[str, Service]:
     """Returns the name of each pod that should exist, with its service."""
     return {
-        f"{host(owner, service)}-{index}": service
-        for service in spec.services or ()
-        for index in range(service.replicas)
+        f"{host(owner, service)}-{index}": service for service in services_of(spec) for index in range(service.replicas)
     }
+
+
+def kubernetes_services(owner: Owner, spec: Spec, cluster_uid: str) -> list[Json]:
+    return [kubernetes_service(owner, service, cluster_uid) for service in services_of(spec)]
 
 
 def kubernetes_service(owner: Owner, service: Service, cluster_uid: str) -> Json:

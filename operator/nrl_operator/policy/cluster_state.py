@@ -20,6 +20,7 @@ class ClusterState:
     deleting: bool = False
     replica_failure: str | None = None  # Why KubeRay could not create a pod.
     rollout_replicas: int | None = None
+    has_episode_pods: bool = True  # An older operator made none, and its trainer runs workflows in the driver.
     template_hash: str | None = None
     sizing_hash: str | None = None  # Identifies the models that its pods' memory requests are for.
     released_at: datetime | None = None  # When a run that had ended left it to the next.
@@ -41,7 +42,8 @@ class ClusterState:
             attempt=labels.get(names.ATTEMPT_LABEL),
             deleting="deletionTimestamp" in metadata,
             replica_failure=_replica_failure(cluster),
-            rollout_replicas=_rollout_replicas(cluster),
+            rollout_replicas=_worker_group(cluster, "rollout").get("replicas"),
+            has_episode_pods=bool(_worker_group(cluster, "episodes")),
             template_hash=annotations.get(TEMPLATE_HASH_ANNOTATION),
             sizing_hash=annotations.get(SIZING_HASH_ANNOTATION),
             released_at=_released_at(annotations),
@@ -64,9 +66,10 @@ def _replica_failure(cluster: Json) -> str | None:
     return None
 
 
-def _rollout_replicas(cluster: Json) -> int | None:
+def _worker_group(cluster: Json, name: str) -> Json:
+    """Returns that group of workers, or an empty object if the cluster has none."""
     groups = cluster["spec"].get("workerGroupSpecs") or ()
-    return next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None)
+    return next((group for group in groups if group["groupName"] == name), {})
 
 
 def _released_at(annotations: Json) -> datetime | None:

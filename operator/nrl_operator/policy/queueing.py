@@ -98,7 +98,7 @@ def _holds_partial_gang(observed: Observed, spec: Spec, attempt: Attempt) -> boo
     scheduled_roles = [pod.role for pod in observed.pods if pod.scheduled and not pod.gone]
     if not any(role in spec.workers for role in scheduled_roles):
         return False
-    return any(scheduled_roles.count(role) < count for role, count in needed_pods(spec, attempt).items())
+    return any(scheduled_roles.count(role) < count for role, count in needed_pods(observed, spec, attempt).items())
 
 
 def _gang_timeout_seconds(observed: Observed, spec: Spec) -> int:

@@ -3,24 +3,27 @@
 from nrl_api.names import REPLACEABLE_ROLES, SERVICE_ROLE
 from nrl_api.spec.root import Spec
 from nrl_api.status import Attempt, Phase
+from nrl_operator.manifests.services import services_of
 from nrl_operator.policy.observed import Observed
 
 NO_PODS_YET = "Waiting for KubeRay to create the pods"
 OLD_PODS_REMAIN = "Waiting for the old pods to go"
 
 
-def needed_pods(spec: Spec, attempt: Attempt) -> dict[str, int]:
+def needed_pods(observed: Observed, spec: Spec, attempt: Attempt) -> dict[str, int]:
     """Returns how many pods of each role must be ready for the attempt to begin."""
-    counts = _all_pods(spec)
+    counts = _all_pods(observed, spec)
     if attempt.restart:  # One of each will do. The rest join when they come.
         counts |= {role: 1 for role in REPLACEABLE_ROLES if role in counts}
     return counts
 
 
-def _all_pods(spec: Spec) -> dict[str, int]:
+def _all_pods(observed: Observed, spec: Spec) -> dict[str, int]:
     counts = {"head": 1} | {role: workers.replicas for role, workers in spec.workers.items()}
-    if spec.services:
-        counts[SERVICE_ROLE] = sum(service.replicas for service in spec.services)
+    if observed.own_cluster and not observed.own_cluster.has_episode_pods:
+        counts.pop("episodes", None)
+    if services := services_of(spec):
+        counts[SERVICE_ROLE] = sum(service.replicas for service in services)
     return counts
 
 
@@ -30,12 +33,12 @@ def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Pha
     live_pods.sort(key=lambda pod: (pod.scheduled, pod.role, pod.name))
     # A pod under notice is about to be deleted, and a job that was given to it would count that as a fault.
     ready_roles = [pod.role for pod in live_pods if pod.ready and not observed.node_notice(pod)]
-    has_enough = all(ready_roles.count(role) >= count for role, count in needed_pods(spec, attempt).items())
+    has_enough = all(ready_roles.count(role) >= count for role, count in needed_pods(observed, spec, attempt).items())
     old_pods_remain = any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
     if has_enough and not old_pods_remain:
         return None
 
-    total = sum(_all_pods(spec).values())
+    total = sum(_all_pods(observed, spec).values())
     phase = Phase.STARTING if sum(pod.scheduled for pod in live_pods) >= total else Phase.PENDING
     if observed.action_error:
         return phase, observed.action_error.message

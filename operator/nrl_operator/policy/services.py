@@ -1,7 +1,7 @@
 """Which pods of `spec.services` should exist. None do while the run waits in a queue."""
 
 from nrl_api.names import SERVICE_ROLE
-from nrl_operator.manifests.services import pod_names
+from nrl_operator.manifests.services import pod_names, services_of
 from nrl_operator.policy.actions import SyncServices
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.pod_state import PodState
@@ -24,7 +24,7 @@ def missing_pods(observed: Observed) -> list[str]:
     spec = observed.spec
     attempt = observed.open_attempt
     cluster = observed.own_cluster
-    if not (spec and spec.services and attempt and cluster):
+    if not (spec and services_of(spec) and attempt and cluster):
         return []
     if not cluster.serves(attempt) or cluster.deleting or cluster.released_at:
         return []

@@ -72,7 +72,7 @@ def _is_waiting(observed: Observed, attempt: Attempt) -> bool:
     if stage is AttemptStage.GANG_BACKOFF or (attempt.waiting_at and not pods):
         return True  # It has given back part of its gang, and asks again.
     is_pulling = any(_is_pulling_an_image(observed, pod) for pod in pods)
-    return is_pulling or _is_over_quota(observed) or _lacks_nodes(pods, needed_pods(spec, attempt))
+    return is_pulling or _is_over_quota(observed) or _lacks_nodes(pods, needed_pods(observed, spec, attempt))
 
 
 def _preflight_is_waiting(observed: Observed) -> bool:

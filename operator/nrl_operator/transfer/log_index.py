@@ -17,6 +17,7 @@ _ROLES = {
     b"TrainWorker": "trainer",
     b"EngineWorker": "rollout",
     b"RewardWorker": "rewards",
+    b"EpisodeWorker": "episodes",
     b"AuxiliaryModelWorker": "auxiliary",
     # As in the logs that the trainer of nrl 0.1.0 writes.
     b"Rank": "trainer",

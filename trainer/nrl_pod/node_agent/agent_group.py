@@ -69,7 +69,7 @@ class NodeAgentGroup:
                 self._discover_nodes()
             self._update_leaving()
             for node, handle in self._handles.items():
-                if handle.role == "rewards" and handle.leaving and not handle.lost:
+                if handle.role in ("rewards", "episodes") and handle.leaving and not handle.lost:
                     self.release(node)  # Other pods redo what it has begun.
             return any(handle.leaving and handle.role in NEEDED_ROLES for handle in self._handles.values())
 

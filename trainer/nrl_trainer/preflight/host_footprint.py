@@ -45,6 +45,7 @@ _GPU_RANK = HostNeed(_TORCH, 3 * GIB)
 _CPU_ENGINE = {"vllm": HostNeed(_TORCH, 1 * GIB), "transformers": HostNeed(_TORCH, 0.5 * GIB)}
 _GPU_ENGINE = {"vllm": HostNeed(_TORCH, 4 * GIB), "transformers": HostNeed(_TORCH, 2 * GIB)}
 _DRIVER = HostNeed(_TORCH, 0.6 * GIB)
+_EPISODE_WORKER = _probable(0.5 * GIB)  # With a tokenizer, but without what the user's workflow takes.
 _RAY_HEAD = _probable(0.8 * GIB)
 _RAY_NODE = _probable(0.3 * GIB)
 _CPU_VLLM_CACHE = GIB  # The most that vLLM's KV cache gets on a CPU.
@@ -57,7 +58,9 @@ def pod_needs(spec: TrainingSpec, shape: ModelShape, auxiliary_parameters: Mappi
     """Returns the need of one pod of each role. Reward pods have none, since they run only the user's code."""
     cluster = spec.cluster
     needs = {"head": _RAY_HEAD + driver_need(spec, shape)}
-    needs |= {role: _RAY_NODE for role in cluster.workers if role != "rewards"}
+    needs |= {role: _RAY_NODE for role in spec.workers if role != "rewards"}
+    if episode_pods := spec.workers.get("episodes"):
+        needs["episodes"] += _EPISODE_WORKER * max(1, int(episode_pods.cores))
     if spec.has_train_workers:
         needs["trainer"] += rank_need(spec, shape) * cluster.trainer.ranks_per_pod
     if spec.has_engines:

@@ -25,7 +25,7 @@ def require_fit(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
     """Refuses a pod whose limit cannot hold the run, and warns of one that probably cannot."""
     problems = []
     for role, need in needs.items():
-        limit = getattr(spec.cluster, role).memory
+        limit = spec.cluster.head.memory if role == "head" else spec.workers[role].memory
         estimate = f"each {role} pod needs {_describe(need)}"
         if not limit or need.likely <= in_bytes(limit):
             log.info("By estimate, %s", estimate)
