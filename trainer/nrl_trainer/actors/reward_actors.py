@@ -18,6 +18,7 @@ from nrl_trainer.actors.reward_pool import RewardPool, RewardWorker, reward_slot
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.rewards.auxiliary import AuxiliarySettings
 from nrl_trainer.rewards.scorer import Scorer
+from nrl_trainer.sandboxes.protocol import SandboxPool
 
 
 def folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> tuple[Path, ...]:
@@ -37,6 +38,7 @@ def start(
     node_agents: NodeAgentGroup,
     set_message: Callable[[str], None],
     relay: Address | None,
+    sandboxes: SandboxPool | None = None,
 ) -> dict[str, AuxiliaryEngines]:
     """Starts the actors, connects `scorer` to them, and returns each auxiliary model's engines once all have loaded.
 
@@ -48,11 +50,12 @@ def start(
     if spec.auxiliary_models:
         set_message("Loading the auxiliary models")
         models, loading_refs = _start_auxiliary_engines(job_config, scorer, node_agents, relay)
-    scorer.run_in_process(models)
+    scorer.run_in_process(models, sandboxes)
     if spec.cluster.rewards:
 
         def start_loading(actor: Handle[RewardWorker]) -> Ref[None]:
-            return remote(actor, RewardWorker.load, spec, scorer.reward_set.paths, models, job_config.pod_folder)
+            paths = scorer.reward_set.paths
+            return remote(actor, RewardWorker.load, spec, paths, models, sandboxes, job_config.pod_folder)
 
         set_message("Loading the rewards into their pods")
         pool = RewardPool(partial(reward_slots, spec, local=job_config.local), start_loading, node_agents)

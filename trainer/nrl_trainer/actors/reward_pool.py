@@ -25,7 +25,8 @@ from nrl_trainer.actors.calls import ACTOR_LOST, Handle, Ref, finished, remote, 
 from nrl_trainer.actors.placement import Slot
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports
-from nrl_trainer.rewards.reward_set import CodePaths, JobOutcomes, RewardSet, ScoringJob
+from nrl_trainer.rewards.reward_set import CodePaths, JobResult, RewardSet, ScoringJob
+from nrl_trainer.sandboxes.protocol import SandboxPool
 
 log = logging.getLogger(__name__)
 _RECONCILE_SECONDS = 1
@@ -37,16 +38,24 @@ _MAX_CRASHES = 3  # Of workers with the same task, or in a row as they load in o
 class RewardWorker:
     """The Ray actor that runs rewards in a reward pod."""
 
-    def load(self, spec: TrainingSpec, paths: CodePaths, models: AuxiliaryTransports, prestop_folder: Path) -> None:
+    def load(
+        self,
+        spec: TrainingSpec,
+        paths: CodePaths,
+        models: AuxiliaryTransports,
+        sandboxes: SandboxPool | None,
+        prestop_folder: Path,
+    ) -> None:
         debugging.register_process(prestop_folder, "A reward worker")
         self._reward_set = RewardSet.load(spec, paths)
         self._models = models
+        self._sandboxes = sandboxes
         reward_fns = chain.from_iterable(self._reward_set.reward_fns.values())
         if any(isinstance(reward_fn, FunctionReward) for reward_fn in reward_fns):
             import torch  # noqa: F401 - for its seed, and here so that no step waits for it
 
-    def run(self, job: ScoringJob) -> JobOutcomes:
-        return self._reward_set.run(job, self._models)
+    def run(self, job: ScoringJob) -> JobResult:
+        return self._reward_set.run(job, self._models, self._sandboxes)
 
 
 @dataclass
@@ -75,7 +84,7 @@ class RewardPool:
         # These three go by the index of a task in the current call of `run_jobs`.
         self._queue: deque[int] = deque()
         self._task_crashes: Counter[int] = Counter()
-        self._results: dict[int, JobOutcomes] = {}
+        self._results: dict[int, JobResult] = {}
 
     def wait_ready(self) -> None:
         """Waits until the workers of all pods that are there have loaded, and until there is at least one."""
@@ -83,13 +92,13 @@ class RewardPool:
             self._poll()
             time.sleep(0.05)
 
-    def run_jobs(self, jobs: Sequence[ScoringJob]) -> list[JobOutcomes]:
-        """Returns each job's outcomes. A task is one group however many pods there are, so that changes no result."""
+    def run_jobs(self, jobs: Sequence[ScoringJob]) -> list[JobResult]:
+        """Returns each job's result. A task is one group however many pods there are, so that changes no result."""
         tasks_by_job = [_split_by_group(job) for job in jobs]
         results = iter(self._run_tasks(list(chain.from_iterable(tasks_by_job))))
         return [_concatenate([next(results) for _ in tasks]) for tasks in tasks_by_job]
 
-    def _run_tasks(self, tasks: list[ScoringJob]) -> list[JobOutcomes]:
+    def _run_tasks(self, tasks: list[ScoringJob]) -> list[JobResult]:
         self._queue = deque(range(len(tasks)))
         self._task_crashes = Counter()
         self._results = {}
@@ -122,12 +131,12 @@ class RewardPool:
 
     def _on_result(self, slot: Slot, worker: _WorkerState, ref: Ref[Any]) -> None:
         try:
-            outcomes = result_of(ref)
+            result = result_of(ref)
         except ACTOR_LOST as error:
             self._on_crash(slot, worker.task_index, error)
             return
         if worker.task_index is not None:
-            self._results[worker.task_index] = outcomes
+            self._results[worker.task_index] = result
         worker.pending_ref = None
         worker.task_index = None
         del self._load_crashes[slot]
@@ -172,6 +181,7 @@ def _split_by_group(job: ScoringJob) -> list[ScoringJob]:
     return [ScoringJob(job.list_field, list(inputs)) for _, inputs in groups]
 
 
-def _concatenate(task_results: list[JobOutcomes]) -> JobOutcomes:
-    by_reward = zip(*task_results, strict=True)
-    return [list(chain.from_iterable(outcomes_by_task)) for outcomes_by_task in by_reward]
+def _concatenate(task_results: list[JobResult]) -> JobResult:
+    by_reward = zip(*(result.outcomes for result in task_results), strict=True)
+    outcomes = [list(chain.from_iterable(outcomes_by_task)) for outcomes_by_task in by_reward]
+    return JobResult(outcomes, sum(result.replays for result in task_results))

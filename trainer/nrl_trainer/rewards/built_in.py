@@ -9,10 +9,10 @@ from nrl_api.spec.rewards import Reward
 from nrl_trainer.models import thinking
 from nrl_trainer.rewards.marked_answer import UnclosedBoxError, marked_answer
 from nrl_trainer.rewards.protocol import (
-    AuxiliaryTransports,
     RewardFailure,
     RewardInput,
     RewardOutcome,
+    RewardResources,
     Score,
     missing_answers_hint,
 )
@@ -47,7 +47,7 @@ class BuiltInReward:
             return [f"needs answers; {missing_answers_hint(columns, field)}"]
         return []
 
-    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+    def __call__(self, inputs: Sequence[RewardInput], resources: RewardResources) -> list[RewardOutcome]:
         return [self._outcome(reward_input) for reward_input in inputs]
 
     def _outcome(self, reward_input: RewardInput) -> RewardOutcome:

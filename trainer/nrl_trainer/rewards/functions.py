@@ -5,45 +5,55 @@ import copy
 import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rewards import Reward
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import debugging, user_code
+from nrl_trainer.infrastructure import InfrastructureFault, is_lost_service
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryModelClient
 from nrl_trainer.rewards.call_log import CallLog
 from nrl_trainer.rewards.calling_conventions import convention_of
+from nrl_trainer.rewards.leases import AsyncRewardSandbox, RewardSandbox, in_thread
 from nrl_trainer.rewards.protocol import (
-    AuxiliaryTransports,
     RewardFailure,
     RewardInput,
     RewardOutcome,
+    RewardResources,
     Score,
     missing_answers_hint,
 )
+from nrl_trainer.rewards.replays import Batch, InfrastructureError, with_replays
 from nrl_trainer.rewards.results import SCORE, numeric_metrics
 from nrl_trainer.rewards.time_limit import time_limit, timeout_error
 
 _MODELS_ARGUMENT = "auxiliary_models"
-_MAX_CONCURRENT_CALLS = 128  # Of an async function.
+_SANDBOX_ARGUMENT = "sandbox"
+_MAX_CONCURRENT_CALLS = 128  # Of an async function that takes no sandbox.
 
-_Batch = list[RewardInput]  # The completions of one call.
+_Lease = AbstractContextManager[RewardSandbox | None]
 _CallResult = list[RewardOutcome] | RewardFailure
 
 
 class FunctionReward:
     """A `RewardFn` that calls a user's function, plain or async, in TRL's or verl's calling convention."""
 
-    def __init__(self, reward: Reward, function: Callable[..., Any], field: str) -> None:
+    def __init__(self, reward: Reward, function: Callable[..., Any], field: str, spec: TrainingSpec) -> None:
         self.function = function
         self._reward = reward
         self._args = reward.args or {}
         self._convention = convention_of(function)
         self._parameter_names = list(inspect.signature(function).parameters)
         self.uses_auxiliary_models = _MODELS_ARGUMENT in self._parameter_names
+        self._services = spec.services
+        # In a run without a pool, or if `args` has it, `sandbox` is a name like any other.
+        wants_sandbox = _SANDBOX_ARGUMENT in self._parameter_names and _SANDBOX_ARGUMENT not in self._args
+        self._sandbox_settings = spec.sandbox_pool if wants_sandbox else None
+        self.uses_sandbox = self._sandbox_settings is not None
         self._require_valid_args(field)
 
     def takes(self, name: str) -> bool:
@@ -55,10 +65,14 @@ class FunctionReward:
         offered = [name for name in columns if name != "prompt"]
         offered += [name for name in convention.names if name != convention.answer_name or "answer" in columns]
         offered += [*convention.per_call_names, *self._args, _MODELS_ARGUMENT]
+        if self.uses_sandbox:
+            offered.append(_SANDBOX_ARGUMENT)
         problems = []
         for parameter in user_code.required_parameters(self.function):
             name = parameter.name
-            if name not in offered:
+            if name == _SANDBOX_ARGUMENT and name not in offered:
+                problems.append("takes sandbox, and the run has none; add spec.sandbox: {}")
+            elif name not in offered:
                 is_answer = name == convention.answer_name
                 hint = missing_answers_hint(columns, field) if is_answer else suggestion(name, offered)
                 problems.append(f"takes {name}, which the data does not have; {hint}")
@@ -66,17 +80,20 @@ class FunctionReward:
                 problems.append(f"takes {name} only by position, and is called with names; remove the /")
         return problems
 
-    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+    def __call__(self, inputs: Sequence[RewardInput], resources: RewardResources) -> list[RewardOutcome]:
         """Scores the inputs. A call that fails is repeated on smaller batches, to find the completions at fault."""
         outcomes: dict[int, RewardOutcome] = {}  # By the `id` of each input.
-        batches = [list(inputs)] if self._convention.batched else [[reward_input] for reward_input in inputs]
+        # Completions share no sandbox, or one's code could change another's reward.
+        takes_many = self._convention.batched and not self.uses_sandbox
+        batches = [list(inputs)] if takes_many else [[reward_input] for reward_input in inputs]
         while batches:
             retries = []
-            for batch, result in zip(batches, self._call_all(batches, models), strict=True):
+            results = with_replays(batches, partial(self._call_all, resources=resources), resources)
+            for batch, result in zip(batches, results, strict=True):
                 if not isinstance(result, RewardFailure):
                     outcomes.update(zip(map(id, batch), result, strict=True))
-                elif len(batch) == 1:
-                    outcomes[id(batch[0])] = result
+                elif len(batch) == 1 or isinstance(result.error, InfrastructureError):
+                    outcomes.update(dict.fromkeys(map(id, batch), result))
                 else:
                     retries += _split(batch)
             batches = retries
@@ -92,17 +109,17 @@ class FunctionReward:
         if clashing := self._args.keys() & reserved:
             raise UserError(f"{field}: nrl gives it {min(clashing)}; remove that from args")
 
-    def _call_all(self, batches: list[_Batch], models: AuxiliaryTransports) -> list[_CallResult]:
+    def _call_all(self, batches: list[Batch], resources: RewardResources) -> list[_CallResult | InfrastructureFault]:
         if inspect.iscoroutinefunction(self.function):
-            return _run_to_completion(self._call_concurrently(batches, models))  # type: ignore[no-any-return]
-        return [self._call(batch, models) for batch in batches]
+            return _run_to_completion(self._call_concurrently(batches, resources))  # type: ignore[no-any-return]
+        return [self._call(batch, resources) for batch in batches]
 
-    def _call(self, batch: _Batch, models: AuxiliaryTransports) -> _CallResult:
+    def _call(self, batch: Batch, resources: RewardResources) -> _CallResult | InfrastructureFault:
         seconds = self._reward.timeout_seconds
-        failures: list[RewardFailure] = []
+        failures: list[RewardFailure | InfrastructureFault] = []
         call_log = CallLog()
-        arguments = self._prepare_call(batch, models, call_log)
-        with _recording_failure(failures):
+        with self._recording_failure(failures), self._lease(batch, resources) as sandbox:
+            arguments = self._prepare_call(batch, resources, call_log, sandbox)
             with time_limit(debugging.debug_timeout(seconds)) if seconds else nullcontext():
                 result = self.function(**arguments)
                 if inspect.isawaitable(result):  # An async function in a plain decorator's wrapper.
@@ -110,27 +127,74 @@ class FunctionReward:
             return self._parse_result(result, len(batch), call_log)
         return failures[0]
 
-    async def _call_concurrently(self, batches: list[_Batch], models: AuxiliaryTransports) -> list[_CallResult]:
-        semaphore = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
-        seconds = self._reward.timeout_seconds
+    async def _call_concurrently(
+        self, batches: list[Batch], resources: RewardResources
+    ) -> list[_CallResult | InfrastructureFault]:
+        semaphore = asyncio.Semaphore(self._sandbox_settings.size if self._sandbox_settings else _MAX_CONCURRENT_CALLS)
 
-        async def call(batch: _Batch) -> _CallResult:
-            failures: list[RewardFailure] = []
+        async def call(batch: Batch) -> _CallResult | InfrastructureFault:
+            failures: list[RewardFailure | InfrastructureFault] = []
             async with semaphore:
-                call_log = CallLog()
-                arguments = self._prepare_call(batch, models, call_log)
-                with _recording_failure(failures):
-                    async with asyncio.timeout(seconds and debugging.debug_timeout(seconds)) as timeout:
-                        result = await self.function(**arguments)
-                    if not timeout.expired():  # Otherwise the function has swallowed the cancellation.
-                        return self._parse_result(result, len(batch), call_log)
-            if seconds and timeout.expired():
-                return RewardFailure.of(timeout_error(seconds))
+                with self._recording_failure(failures), await self._lease_async(batch, resources) as sandbox:
+                    call_log = CallLog()
+                    result = await self._await_in_time(self._prepare_call(batch, resources, call_log, sandbox))
+                    return self._parse_result(result, len(batch), call_log)
             return failures[0]
 
         return await asyncio.gather(*map(call, batches))
 
-    def _prepare_call(self, batch: _Batch, models: AuxiliaryTransports, call_log: CallLog) -> dict[str, Any]:
+    async def _await_in_time(self, arguments: dict[str, Any]) -> Any:
+        """Calls an async function. Once its time is up, it makes no difference what it returns or raises."""
+        seconds = self._reward.timeout_seconds
+        if not seconds:
+            return await self.function(**arguments)
+        try:
+            async with asyncio.timeout(debugging.debug_timeout(seconds)) as timeout:
+                result = await self.function(**arguments)
+        except Exception:
+            if not timeout.expired():
+                raise
+        if timeout.expired():
+            raise timeout_error(seconds)
+        return result
+
+    def _lease(self, batch: Batch, resources: RewardResources) -> _Lease:
+        """Waits for a sandbox, if the function takes one. The wait is no part of its `timeoutSeconds`."""
+        settings = self._sandbox_settings
+        return RewardSandbox.acquire(resources, settings, batch[0]) if settings else nullcontext()
+
+    async def _lease_async(self, batch: Batch, resources: RewardResources) -> _Lease:
+        if not self.uses_sandbox:
+            return nullcontext()
+        return await asyncio.wrap_future(in_thread(partial(self._lease, batch, resources)))
+
+    @contextmanager
+    def _recording_failure(self, failures: list[RewardFailure | InfrastructureFault]) -> Iterator[None]:
+        """Swallows an error of the user's function, and appends it to `failures`."""
+        try:
+            yield
+        except _MalformedResult as error:
+            raise UserError(*error.problems) from None
+        except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
+            failure = RuntimeError(f"it raised {error!r}")
+            failure.__cause__ = error
+            failures.append(RewardFailure.of(failure))
+        except InfrastructureFault as fault:
+            failures.append(fault)
+        except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
+            failure_of_call = RewardFailure.of(error)
+            if is_lost_service(error, self._services):
+                failures.append(InfrastructureFault(f"a service was lost: {failure_of_call.summary}"))
+            else:
+                failures.append(failure_of_call)
+        except BaseExceptionGroup as group:  # From the function's own TaskGroup.
+            if not group.subgroup(InfrastructureFault):
+                raise
+            failures.append(InfrastructureFault("a sandbox was lost"))
+
+    def _prepare_call(
+        self, batch: Batch, resources: RewardResources, call_log: CallLog, sandbox: RewardSandbox | None
+    ) -> dict[str, Any]:
         """Seeds the global random generators, and returns the call's arguments."""
         seed = batch[0].seed % 2**32
         _seed_global_generators(seed)
@@ -139,8 +203,11 @@ class FunctionReward:
         offered |= zip(self._convention.per_call_names, per_call_values, strict=False)
         arguments = user_code.accepted_arguments(self.function, offered)
         if self.uses_auxiliary_models:
-            clients = {name: AuxiliaryModelClient(transport, seed) for name, transport in models.items()}
+            clients = {name: AuxiliaryModelClient(transport, seed) for name, transport in resources.models.items()}
             arguments[_MODELS_ARGUMENT] = clients
+        if sandbox:
+            is_async = any(map(inspect.iscoroutinefunction, (self.function, inspect.unwrap(self.function))))
+            arguments[_SANDBOX_ARGUMENT] = AsyncRewardSandbox(sandbox) if is_async else sandbox
         return arguments
 
     def _parse_result(self, result: Any, count: int, call_log: CallLog) -> list[RewardOutcome]:
@@ -171,7 +238,7 @@ class _MalformedResult(UserError):
     """A function returned the wrong shape. That ends the run, since it would be no different for other completions."""
 
 
-def _split(batch: _Batch) -> list[_Batch]:
+def _split(batch: Batch) -> list[Batch]:
     """Splits a batch into its groups, or a single group into its completions."""
     groups = [list(group) for _, group in groupby(batch, lambda reward_input: reward_input.group)]
     return groups if len(groups) > 1 else [[reward_input] for reward_input in batch]
@@ -192,21 +259,6 @@ def _score_and_metrics(result: Any) -> tuple[float | None, dict[str, float]]:
     values = dict(result) if isinstance(result, Mapping) else {SCORE: result}
     score = values.pop(SCORE)
     return (None if score is None else float(score)), numeric_metrics(values)
-
-
-@contextmanager
-def _recording_failure(failures: list[RewardFailure]) -> Iterator[None]:
-    """Swallows an error of the user's function, and appends it to `failures`."""
-    try:
-        yield
-    except _MalformedResult as error:
-        raise UserError(*error.problems) from None
-    except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
-        failure = RuntimeError(f"it raised {error!r}")
-        failure.__cause__ = error
-        failures.append(RewardFailure.of(failure))
-    except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
-        failures.append(RewardFailure.of(error))
 
 
 @cache

@@ -11,10 +11,10 @@ from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, send_and_wait
 from nrl_trainer.rewards.protocol import (
-    AuxiliaryTransports,
     RewardFailure,
     RewardInput,
     RewardOutcome,
+    RewardResources,
     Score,
     missing_answers_hint,
 )
@@ -52,9 +52,9 @@ class JudgeReward:
                 problems.append(f"shows {{{name}}}, which the data does not have; {hint}")
         return problems
 
-    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+    def __call__(self, inputs: Sequence[RewardInput], resources: RewardResources) -> list[RewardOutcome]:
         requests = [self._request(reward_input) for reward_input in inputs]
-        return [self._outcome(verdict) for verdict in send_and_wait(models[self.model_name], requests)]
+        return [self._outcome(verdict) for verdict in send_and_wait(resources.models[self.model_name], requests)]
 
     def _request(self, reward_input: RewardInput) -> AuxiliaryRequest:
         """Fills in the template in one pass, so that braces in a completion or a row are only text."""

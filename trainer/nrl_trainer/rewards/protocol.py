@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from nrl_api.errors import one_line
 from nrl_trainer.experience import Messages
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryTransport
+from nrl_trainer.sandboxes.protocol import SandboxPool
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,22 @@ RewardOutcome = Score | RewardFailure | None  # None is TRL's way to say that a 
 AuxiliaryTransports = Mapping[str, AuxiliaryTransport]  # By the name of each auxiliary model.
 
 
+@dataclass
+class RewardResources:
+    """What the rewards of one job may use, and how often that failed them."""
+
+    models: AuxiliaryTransports
+    sandboxes: SandboxPool | None
+    replays: int = 0  # Completions that were scored again, because a sandbox or a service was lost.
+
+
 class RewardFn(Protocol):
     """One entry of a list of rewards, loaded."""
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         """Returns why it cannot score the data set `field`, which has `columns`. Each text follows its name."""
 
-    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+    def __call__(self, inputs: Sequence[RewardInput], resources: RewardResources) -> list[RewardOutcome]:
         """Returns an outcome for each input, in order."""
 
 

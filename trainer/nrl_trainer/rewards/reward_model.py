@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nrl_trainer.data.conversations.reasoning import OPEN_TAG
 from nrl_trainer.experience import Messages
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, send_and_wait
-from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFailure, RewardInput, RewardOutcome, Score
+from nrl_trainer.rewards.protocol import RewardFailure, RewardInput, RewardOutcome, RewardResources, Score
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class ModelReward:
         del columns, field  # It reads only the conversation.
         return []
 
-    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+    def __call__(self, inputs: Sequence[RewardInput], resources: RewardResources) -> list[RewardOutcome]:
         requests = [
             AuxiliaryRequest(_conversation(reward_input), reward_input.seed, reward_input.group, asks_for_reward=True)
             for reward_input in inputs
         ]
-        return [_outcome(response) for response in send_and_wait(models[self.model_name], requests)]
+        return [_outcome(response) for response in send_and_wait(resources.models[self.model_name], requests)]
 
 
 def _conversation(reward_input: RewardInput) -> Messages:

@@ -13,10 +13,9 @@ from nrl_trainer.rewards.auxiliary_client import reporting_lost_engines
 from nrl_trainer.rewards.built_in import BuiltInReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
-from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome
+from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome, RewardResources
 from nrl_trainer.rewards.reward_model import ModelReward
-
-JobOutcomes = list[list[RewardOutcome]]  # Indexed by the reward, and then by the input.
+from nrl_trainer.sandboxes.protocol import SandboxPool
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,14 @@ class ScoringJob:
 
     list_field: str  # The field of that list, under `spec`.
     inputs: Sequence[RewardInput]
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """What came of a `ScoringJob`."""
+
+    outcomes: list[list[RewardOutcome]]  # Indexed by the reward, and then by the input.
+    replays: int
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,12 @@ class RewardSet:
         }
         return cls(paths, reward_fns)
 
-    def run(self, job: ScoringJob, models: AuxiliaryTransports) -> JobOutcomes:
+    def run(self, job: ScoringJob, models: AuxiliaryTransports, sandboxes: SandboxPool | None) -> JobResult:
         """Calls each reward of the job's list on the job's inputs."""
+        resources = RewardResources(models, sandboxes)
         with reporting_lost_engines(), chdir(self.paths.workdir):
-            return [reward_fn(job.inputs, models) for reward_fn in self.reward_fns[job.list_field]]
+            outcomes = [reward_fn(job.inputs, resources) for reward_fn in self.reward_fns[job.list_field]]
+        return JobResult(outcomes, resources.replays)
 
 
 def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: CodePaths) -> RewardFn:
@@ -67,7 +76,7 @@ def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: Code
         max_completion_tokens = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
         return BuiltInReward.from_spec(reward, field, max_completion_tokens, spec.reward_lists[list_field])
     with chdir(paths.workdir):
-        reward_fn = FunctionReward(reward, user_code.load(reward.name, paths.project, field), field)
+        reward_fn = FunctionReward(reward, user_code.load(reward.name, paths.project, field), field, spec)
     if reward_fn.uses_auxiliary_models and not spec.auxiliary_models:
         raise UserError(f"{field}: takes auxiliary_models, and there are none; add spec.auxiliaryModels")
     return reward_fn

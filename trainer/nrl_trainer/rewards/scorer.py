@@ -21,14 +21,15 @@ from nrl_trainer.rewards.protocol import (
     TrlTrainerState,
 )
 from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE
-from nrl_trainer.rewards.reward_set import JobOutcomes, RewardSet, ScoringJob, reward_list_field
+from nrl_trainer.rewards.reward_set import JobResult, RewardSet, ScoringJob, reward_list_field
 from nrl_trainer.samples import derive_seed
+from nrl_trainer.sandboxes.protocol import SandboxPool
 
 log = logging.getLogger(__name__)
 _MAX_DROPPED_SHARE = 0.5  # Of a step's episodes. Past it, the attempt fails.
 
 EpisodeScores = list[tuple[Reward, RewardOutcome]]  # What each reward made of one episode.
-JobRunner = Callable[[Sequence[ScoringJob]], list[JobOutcomes]]
+JobRunner = Callable[[Sequence[ScoringJob]], list[JobResult]]
 
 
 class Scorer:
@@ -45,16 +46,23 @@ class Scorer:
         self.reward_set = reward_set
         self.fingerprint = fingerprint  # Of the user's reward code and the auxiliary models' commits.
         self.auxiliary_info = auxiliary_info or {}  # By the name of each model.
+        self._replays = 0
         self._run_jobs: JobRunner
         self.run_in_process({})
 
-    def run_in_process(self, models: AuxiliaryTransports) -> None:
-        """Makes the rewards run in this process from now on, with these auxiliary models."""
-        self._run_jobs = lambda jobs: [self.reward_set.run(job, models) for job in jobs]
+    def run_in_process(self, models: AuxiliaryTransports, sandboxes: SandboxPool | None = None) -> None:
+        """Makes the rewards run in this process from now on, with these auxiliary models and sandboxes."""
+        self._run_jobs = lambda jobs: [self.reward_set.run(job, models, sandboxes) for job in jobs]
 
     def run_remotely(self, run_jobs: JobRunner) -> None:
         """Hands all scoring to `run_jobs` from now on."""
         self._run_jobs = run_jobs
+
+    def take_replays(self) -> int:
+        """Returns how often a completion was scored again since the last call, for a lost sandbox or service."""
+        replays = self._replays
+        self._replays = 0
+        return replays
 
     def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrlTrainerState) -> list[Group]:
         """Returns the groups with their rewards.
@@ -83,8 +91,9 @@ class Scorer:
         reward_lists = self._spec.reward_lists
         jobs = self._jobs(groups, seed, state)
         scores: dict[int, list[EpisodeScores]] = {}
-        for job, outcomes_by_reward in zip(jobs, self._run_jobs(jobs), strict=True):
-            outcomes_by_input = zip(*outcomes_by_reward, strict=True)
+        for job, result in zip(jobs, self._run_jobs(jobs), strict=True):
+            self._replays += result.replays
+            outcomes_by_input = zip(*result.outcomes, strict=True)
             for reward_input, outcomes in zip(job.inputs, outcomes_by_input, strict=True):
                 episode_scores = list(map(_fail_if_too_large, reward_lists[job.list_field], outcomes))
                 scores.setdefault(reward_input.group, []).append(episode_scores)
