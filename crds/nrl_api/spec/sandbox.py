@@ -4,9 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
+from nrl_api.schema import quantity
 from nrl_api.schema.markers import Needs
 from nrl_api.schema.string_types import Cores, ObjectName, Size, Text, Word
 from nrl_api.spec.pods import Placement
+
+WORKING_FOLDER = "/sandbox"
+HOSTNAME = "sandbox"
+_MEBIBYTE = 1 << 20
 
 
 class SandboxPoolSpec(Placement):
@@ -44,3 +49,28 @@ class SandboxPoolSpec(Placement):
     accept_unenforced_isolation: Annotated[bool | None, Needs.CLUSTER] = Field(
         default=None, description="If true, the run starts even if its cluster does not enforce NetworkPolicies."
     )
+
+    def agent_arguments(self) -> list[str]:
+        """Returns the flags that give the sandbox's agent these limits."""
+        return [
+            f"--memory={quantity.in_bytes(self.memory)}",
+            f"--disk={quantity.in_bytes(self.disk)}",
+            f"--processes={self.max_processes}",
+            f"--output={quantity.in_bytes(self.max_output)}",
+        ]
+
+    def container_memory_bytes(self) -> int:
+        """Returns the memory limit that a sandbox's container needs, so that the agent acts before the kernel does.
+
+        Above `memory` it holds the agent with a file that it reads, /dev/shm, the outputs of commands, and what
+        programs can take between two of the agent's measurements.
+        """
+        memory = quantity.in_bytes(self.memory)
+        return memory + max(memory // 4, 512 * _MEBIBYTE) + 8 * quantity.in_bytes(self.max_output)
+
+    def volume_bytes(self) -> int:
+        """Returns the `sizeLimit` that each emptyDir needs, so that the agent acts before the kubelet evicts the pod.
+
+        The two volumes share `disk`, so it also serves as the pod's limit on ephemeral storage.
+        """
+        return 2 * quantity.in_bytes(self.disk) + 1024 * _MEBIBYTE
