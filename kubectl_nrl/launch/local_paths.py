@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from kubectl_nrl.manifest.loading import Manifest
 from nrl_api.errors import UserError
 from nrl_api.spec.code import Code
+from nrl_api.spec.environment_servers import servers
 from nrl_api.spec.pods import STORAGE_PATH
 from nrl_api.spec.root import Spec
 from nrl_api.storage import data_paths
@@ -109,7 +110,9 @@ def _local_modules(manifest: Manifest) -> list[Path]:
     """Returns the files in the manifest's folder that hold the run's functions, or that its entrypoint names."""
     spec = manifest.run.spec
     candidates = []
-    for module in dict.fromkeys(function.partition(":")[0] for function in spec.functions.values()):
+    modules = [function.partition(":")[0] for function in spec.functions.values()]
+    modules += [module for server in servers(spec) if (module := server.environment.module)]
+    for module in dict.fromkeys(modules):
         stem = module.replace(".", "/")
         candidates += [f"{stem}.py", f"{stem}/__init__.py"]
     candidates += [word for word in spec.entrypoint or () if word.endswith((".py", ".sh")) and _stays_inside(word)]

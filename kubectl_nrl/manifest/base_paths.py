@@ -63,6 +63,8 @@ def _rebased_path(root: ManifestNode, field: FieldPath, kind: FieldPath, folder:
     base_folder = node.origin.folder
     if not base_folder or base_folder.samefile(folder) or not _is_relative(path):
         return None
+    if kind in _DATA_SETS and root.at(*field[:-1], "rows").value:  # The path names a function.
+        return None
     if kind == _CHAT_TEMPLATE and path == NO_TEMPLATE:
         return None
     if kind == _SOURCE_RUN and re.fullmatch(RUN_NAME, path):

@@ -1,6 +1,7 @@
-"""Installs `code.packages` beside the image's own."""
+"""Installs `code.packages` beside the image's own, and an environment's packages into a venv."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -26,8 +27,6 @@ def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
 
     It takes two steps, since `--target` alone would install again what the image has, torch included.
     """
-    if not find_spec("pip"):
-        raise UserError(f"{_FIELD}: the image has no pip; add it, or put the packages in the image")
     report = folder.path / "pip-report.json"
     _pip("--dry-run", f"--report={report}", "--", *requirements)
     missing = json.loads(report.read_bytes())["install"]
@@ -40,6 +39,11 @@ def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
         archive.add(folder.path / PACKAGES, PACKAGES)
     temporary.rename(archive_file(folder))
     return [f"{item['metadata']['name']} {item['metadata']['version']}" for item in missing]
+
+
+def install_into_venv(requirements: Sequence[str], venv: Path, field: str) -> None:
+    """Installs the packages and all that they need. The venv needs no pip of its own."""
+    _pip("--", *requirements, options=[f"--python={venv / 'bin' / 'python'}"], field=field)
 
 
 def _pinned(item: dict[str, Any]) -> str:
@@ -55,14 +59,21 @@ def _pinned(item: dict[str, Any]) -> str:
     return f"{name} @ {url}"
 
 
-def _pip(*arguments: str) -> None:
+def _pip(*arguments: str, options: Sequence[str] = (), field: str = _FIELD) -> None:
+    if not find_spec("pip"):
+        raise UserError(f"{field}: the image has no pip; add it, or put the packages in the image")
     # -I, or a file of the user's in the working folder could take the place of pip.
-    command = [sys.executable, "-I", "-m", "pip", "install", "--no-input", "--disable-pip-version-check", *arguments]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    command = [sys.executable, "-I", "-m", "pip", *options, "install", "--no-input", "--disable-pip-version-check"]
+    command += arguments
+    # With --python, pip starts again without -I, and would take what is on this path as installed.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
     if result.returncode:
         print(result.stdout + result.stderr, flush=True)
         errors = [line for line in result.stderr.splitlines() if line.lower().startswith("error")]
         last_error = one_line((errors or [result.stderr])[-1].removeprefix("ERROR: "), 300)
         unreachable = "Retrying" in result.stderr
         hint = "the pod reaches no index; set PIP_INDEX_URL in spec.env" if unreachable else "check names and versions"
-        raise UserError(f"{_FIELD}: pip says: {last_error}; {hint}")
+        raise UserError(f"{field}: pip says: {last_error}; {hint}")

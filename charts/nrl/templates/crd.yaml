@@ -625,6 +625,18 @@ spec:
                         minLength: 1
                         maxLength: 1024
                         description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                          With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function`
+                          that makes a row from its number.
+                      rows:
+                        type: integer
+                        maximum: 1000000
+                        minimum: 1
+                        description: The number of rows to generate.
+                      firstRow:
+                        type: integer
+                        maximum: 2000000000
+                        minimum: 0
+                        description: The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.
                       subset:
                         type: string
                         minLength: 1
@@ -703,22 +715,29 @@ spec:
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?firstRow.hasValue()) && !(self.?rows.hasValue()))'
+                      message: needs rows
+                      fieldPath: .firstRow
                     - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
                       message: takes the place of columns.prompt and columns.text; give only one of them
                       fieldPath: .promptTemplate
-                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                      message: the tasks are builtin:counting
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'', ''builtin:environment'']'
+                      message: the tasks are builtin:counting, builtin:environment
                       fieldPath: .path
-                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: 'has(self.rows) ? self.path.matches(''^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$'') && self.path
+                        != ''builtin:counting'' : self.path != ''builtin:environment'''
+                      message: give it if path is builtin:environment or a module:function, and not otherwise
+                      fieldPath: .rows
+                    - rule: '!has(self.subset) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .subset
-                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.split) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .split
-                    - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.revision) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                        ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .revision
                     description: The rows to train on.
@@ -732,6 +751,18 @@ spec:
                           minLength: 1
                           maxLength: 1024
                           description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                            With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function`
+                            that makes a row from its number.
+                        rows:
+                          type: integer
+                          maximum: 1000000
+                          minimum: 1
+                          description: The number of rows to generate.
+                        firstRow:
+                          type: integer
+                          maximum: 2000000000
+                          minimum: 0
+                          description: The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.
                         subset:
                           type: string
                           minLength: 1
@@ -1019,14 +1050,223 @@ spec:
                               minimum: 1
                               default: 256
                               description: The most episodes that run at a time.
+                            nodeSelector:
+                              type: object
+                              maxLength: 32
+                              description: The labels that the node must have.
+                              additionalProperties:
+                                type: string
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                            tolerations:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  key:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: The taint's key. Without one, `Exists` matches all taints.
+                                  operator:
+                                    enum:
+                                    - Equal
+                                    - Exists
+                                    type: string
+                                    description: Says how the taint is matched. Defaults to `Equal`.
+                                  value:
+                                    type: string
+                                    maxLength: 63
+                                    pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                    description: The taint's value, for `Equal`.
+                                  effect:
+                                    enum:
+                                    - NoSchedule
+                                    - PreferNoSchedule
+                                    - NoExecute
+                                    type: string
+                                    description: The effect to tolerate. Defaults to all.
+                                  tolerationSeconds:
+                                    type: integer
+                                    description: The pod stays this long under a `NoExecute` taint.
+                                x-kubernetes-validations:
+                                - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
+                                    == '''' : has(self.key)'
+                                  message: 'give a key, or operator: Exists; and with Exists, give no value'
+                              maxItems: 32
+                              description: The taints that the pods tolerate.
+                            podTemplate:
+                              type: object
+                              properties:
+                                metadata:
+                                  type: object
+                                  description: Labels and annotations for the pods.
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  type: object
+                                  description: Any fields of a pod's spec.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              description: A pod template, merged last, as `kubectl patch` would. The Ray container is named
+                                `ray`.
                             kind:
                               enum:
                               - openenv
                               - verifiers
+                              - reasoning-gym
                               type: string
-                              description: The protocol that the environment speaks.
+                              description: The environment's library.
+                            name:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: OpenEnv's server as `module:app`, the id of verifiers' task set, or the name of
+                                reasoning-gym's data set.
+                            args:
+                              type: object
+                              description: The arguments of OpenEnv's `reset`, verifiers' `env` settings, or the settings
+                                of reasoning-gym's data set.
+                              x-kubernetes-preserve-unknown-fields: true
+                            renderer:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: Has verifiers make the prompts' tokens with this renderer, such as `qwen3`. By
+                                default nrl makes them with the model's chat template.
+                            packages:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 512
+                                pattern: ^[A-Za-z0-9][ -~]*$
+                              maxItems: 64
+                              description: Python packages to install beside the library, as pip takes them.
+                            image:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: An image that has the library and the packages, so that none is installed.
+                            port:
+                              type: integer
+                              maximum: 65535
+                              minimum: 1
+                              description: The port of the server that `image` starts. Defaults to 8000.
+                            replicas:
+                              type: integer
+                              maximum: 64
+                              minimum: 1
+                              description: The number of pods. Defaults to 1.
+                            cpu:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                              maxLength: 32
+                              minimum: 1
+                              description: The cores that each pod requests. Defaults to 250m.
+                            memory:
+                              type: string
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                              maxLength: 32
+                              description: The memory that each pod requests, and its limit. Defaults to 2Gi.
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    description: The variable's name.
+                                  value:
+                                    type: string
+                                    maxLength: 32768
+                                    description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            description: The object's name, in the run's namespace.
+                                          optional:
+                                            type: boolean
+                                            description: If true, the pod starts even if the object is missing.
+                                          key:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: The key to read.
+                                        required:
+                                        - name
+                                        - key
+                                        description: Reads a key of a Secret.
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            description: The object's name, in the run's namespace.
+                                          optional:
+                                            type: boolean
+                                            description: If true, the pod starts even if the object is missing.
+                                          key:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: The key to read.
+                                        required:
+                                        - name
+                                        - key
+                                        description: Reads a key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          fieldPath:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: A field of the pod, such as `spec.nodeName`.
+                                        required:
+                                        - fieldPath
+                                        description: Reads a field of the pod.
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
+                                        given)'
+                                      message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                                    description: Reads the value from elsewhere, in place of `value`.
+                                required:
+                                - name
+                                x-kubernetes-validations:
+                                - rule: '!(has(self.value) && has(self.valueFrom))'
+                                  message: give value or valueFrom, not both
+                                - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                                  message: the operator sets this variable
+                                  fieldPath: .name
+                              maxItems: 16
+                              description: The server's environment variables. It gets none of the run's.
+                            allowEgress:
+                              type: boolean
+                              default: false
+                              description: Lets the server open connections. Otherwise it can only respond to the run.
                           required:
                           - kind
+                          x-kubernetes-validations:
+                          - rule: '!(!(self.?name.hasValue()) && (((self.?kind.orValue("openenv") != "openenv") || !(self.?image.hasValue()))
+                              || (self.?packages.hasValue())))'
+                            message: required, unless the kind is openenv and an image without packages starts the server
+                              itself
+                            fieldPath: .name
+                          - rule: '!((self.?port.hasValue()) && (self.?name.hasValue()))'
+                            message: is only for an image that starts the server itself; remove it, or name
+                            fieldPath: .port
+                          - rule: '!((self.?renderer.hasValue()) && (self.?kind.orValue("verifiers") != "verifiers"))'
+                            message: is only for the kind verifiers; remove it
+                            fieldPath: .renderer
                           description: The environment for this set's rows, in place of the run's workflow or environment.
                         name:
                           type: string
@@ -1049,22 +1289,29 @@ spec:
                       - path
                       - name
                       x-kubernetes-validations:
+                      - rule: '!((self.?firstRow.hasValue()) && !(self.?rows.hasValue()))'
+                        message: needs rows
+                        fieldPath: .firstRow
                       - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
                         message: takes the place of columns.prompt and columns.text; give only one of them
                         fieldPath: .promptTemplate
-                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                        message: the tasks are builtin:counting
+                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'', ''builtin:environment'']'
+                        message: the tasks are builtin:counting, builtin:environment
                         fieldPath: .path
-                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: 'has(self.rows) ? self.path.matches(''^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$'') &&
+                          self.path != ''builtin:counting'' : self.path != ''builtin:environment'''
+                        message: give it if path is builtin:environment or a module:function, and not otherwise
+                        fieldPath: .rows
+                      - rule: '!has(self.subset) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .subset
-                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: '!has(self.split) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .split
-                      - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: '!has(self.revision) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .revision
                       - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
@@ -1083,6 +1330,18 @@ spec:
                           minLength: 1
                           maxLength: 1024
                           description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                            With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function`
+                            that makes a row from its number.
+                        rows:
+                          type: integer
+                          maximum: 1000000
+                          minimum: 1
+                          description: The number of rows to generate.
+                        firstRow:
+                          type: integer
+                          maximum: 2000000000
+                          minimum: 0
+                          description: The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.
                         subset:
                           type: string
                           minLength: 1
@@ -1370,14 +1629,223 @@ spec:
                               minimum: 1
                               default: 256
                               description: The most episodes that run at a time.
+                            nodeSelector:
+                              type: object
+                              maxLength: 32
+                              description: The labels that the node must have.
+                              additionalProperties:
+                                type: string
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                            tolerations:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  key:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: The taint's key. Without one, `Exists` matches all taints.
+                                  operator:
+                                    enum:
+                                    - Equal
+                                    - Exists
+                                    type: string
+                                    description: Says how the taint is matched. Defaults to `Equal`.
+                                  value:
+                                    type: string
+                                    maxLength: 63
+                                    pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                    description: The taint's value, for `Equal`.
+                                  effect:
+                                    enum:
+                                    - NoSchedule
+                                    - PreferNoSchedule
+                                    - NoExecute
+                                    type: string
+                                    description: The effect to tolerate. Defaults to all.
+                                  tolerationSeconds:
+                                    type: integer
+                                    description: The pod stays this long under a `NoExecute` taint.
+                                x-kubernetes-validations:
+                                - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
+                                    == '''' : has(self.key)'
+                                  message: 'give a key, or operator: Exists; and with Exists, give no value'
+                              maxItems: 32
+                              description: The taints that the pods tolerate.
+                            podTemplate:
+                              type: object
+                              properties:
+                                metadata:
+                                  type: object
+                                  description: Labels and annotations for the pods.
+                                  x-kubernetes-preserve-unknown-fields: true
+                                spec:
+                                  type: object
+                                  description: Any fields of a pod's spec.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              description: A pod template, merged last, as `kubectl patch` would. The Ray container is named
+                                `ray`.
                             kind:
                               enum:
                               - openenv
                               - verifiers
+                              - reasoning-gym
                               type: string
-                              description: The protocol that the environment speaks.
+                              description: The environment's library.
+                            name:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: OpenEnv's server as `module:app`, the id of verifiers' task set, or the name of
+                                reasoning-gym's data set.
+                            args:
+                              type: object
+                              description: The arguments of OpenEnv's `reset`, verifiers' `env` settings, or the settings
+                                of reasoning-gym's data set.
+                              x-kubernetes-preserve-unknown-fields: true
+                            renderer:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: Has verifiers make the prompts' tokens with this renderer, such as `qwen3`. By
+                                default nrl makes them with the model's chat template.
+                            packages:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 512
+                                pattern: ^[A-Za-z0-9][ -~]*$
+                              maxItems: 64
+                              description: Python packages to install beside the library, as pip takes them.
+                            image:
+                              type: string
+                              maxLength: 512
+                              pattern: ^\S+$
+                              description: An image that has the library and the packages, so that none is installed.
+                            port:
+                              type: integer
+                              maximum: 65535
+                              minimum: 1
+                              description: The port of the server that `image` starts. Defaults to 8000.
+                            replicas:
+                              type: integer
+                              maximum: 64
+                              minimum: 1
+                              description: The number of pods. Defaults to 1.
+                            cpu:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                              maxLength: 32
+                              minimum: 1
+                              description: The cores that each pod requests. Defaults to 250m.
+                            memory:
+                              type: string
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                              maxLength: 32
+                              description: The memory that each pod requests, and its limit. Defaults to 2Gi.
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    description: The variable's name.
+                                  value:
+                                    type: string
+                                    maxLength: 32768
+                                    description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            description: The object's name, in the run's namespace.
+                                          optional:
+                                            type: boolean
+                                            description: If true, the pod starts even if the object is missing.
+                                          key:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: The key to read.
+                                        required:
+                                        - name
+                                        - key
+                                        description: Reads a key of a Secret.
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            description: The object's name, in the run's namespace.
+                                          optional:
+                                            type: boolean
+                                            description: If true, the pod starts even if the object is missing.
+                                          key:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: The key to read.
+                                        required:
+                                        - name
+                                        - key
+                                        description: Reads a key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          fieldPath:
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 1024
+                                            description: A field of the pod, such as `spec.nodeName`.
+                                        required:
+                                        - fieldPath
+                                        description: Reads a field of the pod.
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
+                                        given)'
+                                      message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                                    description: Reads the value from elsewhere, in place of `value`.
+                                required:
+                                - name
+                                x-kubernetes-validations:
+                                - rule: '!(has(self.value) && has(self.valueFrom))'
+                                  message: give value or valueFrom, not both
+                                - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                                  message: the operator sets this variable
+                                  fieldPath: .name
+                              maxItems: 16
+                              description: The server's environment variables. It gets none of the run's.
+                            allowEgress:
+                              type: boolean
+                              default: false
+                              description: Lets the server open connections. Otherwise it can only respond to the run.
                           required:
                           - kind
+                          x-kubernetes-validations:
+                          - rule: '!(!(self.?name.hasValue()) && (((self.?kind.orValue("openenv") != "openenv") || !(self.?image.hasValue()))
+                              || (self.?packages.hasValue())))'
+                            message: required, unless the kind is openenv and an image without packages starts the server
+                              itself
+                            fieldPath: .name
+                          - rule: '!((self.?port.hasValue()) && (self.?name.hasValue()))'
+                            message: is only for an image that starts the server itself; remove it, or name
+                            fieldPath: .port
+                          - rule: '!((self.?renderer.hasValue()) && (self.?kind.orValue("verifiers") != "verifiers"))'
+                            message: is only for the kind verifiers; remove it
+                            fieldPath: .renderer
                           description: The environment for this set's rows, in place of the run's workflow or environment.
                         name:
                           type: string
@@ -1439,22 +1907,29 @@ spec:
                       required:
                       - path
                       x-kubernetes-validations:
+                      - rule: '!((self.?firstRow.hasValue()) && !(self.?rows.hasValue()))'
+                        message: needs rows
+                        fieldPath: .firstRow
                       - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
                         message: takes the place of columns.prompt and columns.text; give only one of them
                         fieldPath: .promptTemplate
-                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                        message: the tasks are builtin:counting
+                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'', ''builtin:environment'']'
+                        message: the tasks are builtin:counting, builtin:environment
                         fieldPath: .path
-                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: 'has(self.rows) ? self.path.matches(''^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$'') &&
+                          self.path != ''builtin:counting'' : self.path != ''builtin:environment'''
+                        message: give it if path is builtin:environment or a module:function, and not otherwise
+                        fieldPath: .rows
+                      - rule: '!has(self.subset) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .subset
-                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: '!has(self.split) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .split
-                      - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                          self.path.endsWith(suffix)))'
+                      - rule: '!has(self.revision) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                          ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                         message: only a Hugging Face data set has one
                         fieldPath: .revision
                       - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
@@ -1474,6 +1949,18 @@ spec:
                         minLength: 1
                         maxLength: 1024
                         description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                          With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function`
+                          that makes a row from its number.
+                      rows:
+                        type: integer
+                        maximum: 1000000
+                        minimum: 1
+                        description: The number of rows to generate.
+                      firstRow:
+                        type: integer
+                        maximum: 2000000000
+                        minimum: 0
+                        description: The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.
                       subset:
                         type: string
                         minLength: 1
@@ -1552,22 +2039,29 @@ spec:
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?firstRow.hasValue()) && !(self.?rows.hasValue()))'
+                      message: needs rows
+                      fieldPath: .firstRow
                     - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
                       message: takes the place of columns.prompt and columns.text; give only one of them
                       fieldPath: .promptTemplate
-                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                      message: the tasks are builtin:counting
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'', ''builtin:environment'']'
+                      message: the tasks are builtin:counting, builtin:environment
                       fieldPath: .path
-                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: 'has(self.rows) ? self.path.matches(''^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$'') && self.path
+                        != ''builtin:counting'' : self.path != ''builtin:environment'''
+                      message: give it if path is builtin:environment or a module:function, and not otherwise
+                      fieldPath: .rows
+                    - rule: '!has(self.subset) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .subset
-                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.split) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .split
-                    - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.revision) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                        ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .revision
                     description: The demonstrations for `spec.warmUp`.
@@ -1579,6 +2073,18 @@ spec:
                         minLength: 1
                         maxLength: 1024
                         description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                          With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function`
+                          that makes a row from its number.
+                      rows:
+                        type: integer
+                        maximum: 1000000
+                        minimum: 1
+                        description: The number of rows to generate.
+                      firstRow:
+                        type: integer
+                        maximum: 2000000000
+                        minimum: 0
+                        description: The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.
                       subset:
                         type: string
                         minLength: 1
@@ -1657,22 +2163,29 @@ spec:
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?firstRow.hasValue()) && !(self.?rows.hasValue()))'
+                      message: needs rows
+                      fieldPath: .firstRow
                     - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
                       message: takes the place of columns.prompt and columns.text; give only one of them
                       fieldPath: .promptTemplate
-                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
-                      message: the tasks are builtin:counting
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'', ''builtin:environment'']'
+                      message: the tasks are builtin:counting, builtin:environment
                       fieldPath: .path
-                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: 'has(self.rows) ? self.path.matches(''^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$'') && self.path
+                        != ''builtin:counting'' : self.path != ''builtin:environment'''
+                      message: give it if path is builtin:environment or a module:function, and not otherwise
+                      fieldPath: .rows
+                    - rule: '!has(self.subset) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .subset
-                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.split) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'',
+                        ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .split
-                    - rule: '!has(self.revision) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
-                        self.path.endsWith(suffix)))'
+                    - rule: '!has(self.revision) || !(has(self.rows) || self.path.startsWith(''builtin:'') || [''.jsonl'',
+                        ''.ndjson'', ''.json''].exists(suffix, self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .revision
                     description: The demonstrations for `spec.algorithm.expert`.
@@ -2048,14 +2561,221 @@ spec:
                     minimum: 1
                     default: 256
                     description: The most episodes that run at a time.
+                  nodeSelector:
+                    type: object
+                    maxLength: 32
+                    description: The labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The taint's key. Without one, `Exists` matches all taints.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: Says how the taint is matched. Defaults to `Equal`.
+                        value:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          description: The taint's value, for `Equal`.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The effect to tolerate. Defaults to all.
+                        tolerationSeconds:
+                          type: integer
+                          description: The pod stays this long under a `NoExecute` taint.
+                      x-kubernetes-validations:
+                      - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                          : has(self.key)'
+                        message: 'give a key, or operator: Exists; and with Exists, give no value'
+                    maxItems: 32
+                    description: The taints that the pods tolerate.
+                  podTemplate:
+                    type: object
+                    properties:
+                      metadata:
+                        type: object
+                        description: Labels and annotations for the pods.
+                        x-kubernetes-preserve-unknown-fields: true
+                      spec:
+                        type: object
+                        description: Any fields of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
+                    description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
                   kind:
                     enum:
                     - openenv
                     - verifiers
+                    - reasoning-gym
                     type: string
-                    description: The protocol that the environment speaks.
+                    description: The environment's library.
+                  name:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    description: OpenEnv's server as `module:app`, the id of verifiers' task set, or the name of reasoning-gym's
+                      data set.
+                  args:
+                    type: object
+                    description: The arguments of OpenEnv's `reset`, verifiers' `env` settings, or the settings of reasoning-gym's
+                      data set.
+                    x-kubernetes-preserve-unknown-fields: true
+                  renderer:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    description: Has verifiers make the prompts' tokens with this renderer, such as `qwen3`. By default nrl
+                      makes them with the model's chat template.
+                  packages:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 512
+                      pattern: ^[A-Za-z0-9][ -~]*$
+                    maxItems: 64
+                    description: Python packages to install beside the library, as pip takes them.
+                  image:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    description: An image that has the library and the packages, so that none is installed.
+                  port:
+                    type: integer
+                    maximum: 65535
+                    minimum: 1
+                    description: The port of the server that `image` starts. Defaults to 8000.
+                  replicas:
+                    type: integer
+                    maximum: 64
+                    minimum: 1
+                    description: The number of pods. Defaults to 1.
+                  cpu:
+                    x-kubernetes-int-or-string: true
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                    maxLength: 32
+                    minimum: 1
+                    description: The cores that each pod requests. Defaults to 250m.
+                  memory:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: The memory that each pod requests, and its limit. Defaults to 2Gi.
+                  env:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                          description: The variable's name.
+                        value:
+                          type: string
+                          maxLength: 32768
+                          description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
+                        valueFrom:
+                          type: object
+                          properties:
+                            secretKeyRef:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                  description: The object's name, in the run's namespace.
+                                optional:
+                                  type: boolean
+                                  description: If true, the pod starts even if the object is missing.
+                                key:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 1024
+                                  description: The key to read.
+                              required:
+                              - name
+                              - key
+                              description: Reads a key of a Secret.
+                            configMapKeyRef:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                  description: The object's name, in the run's namespace.
+                                optional:
+                                  type: boolean
+                                  description: If true, the pod starts even if the object is missing.
+                                key:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 1024
+                                  description: The key to read.
+                              required:
+                              - name
+                              - key
+                              description: Reads a key of a ConfigMap.
+                            fieldRef:
+                              type: object
+                              properties:
+                                fieldPath:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 1024
+                                  description: A field of the pod, such as `spec.nodeName`.
+                              required:
+                              - fieldPath
+                              description: Reads a field of the pod.
+                          x-kubernetes-validations:
+                          - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
+                              given)'
+                            message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                          description: Reads the value from elsewhere, in place of `value`.
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: give value or valueFrom, not both
+                      - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                        message: the operator sets this variable
+                        fieldPath: .name
+                    maxItems: 16
+                    description: The server's environment variables. It gets none of the run's.
+                  allowEgress:
+                    type: boolean
+                    default: false
+                    description: Lets the server open connections. Otherwise it can only respond to the run.
                 required:
                 - kind
+                x-kubernetes-validations:
+                - rule: '!(!(self.?name.hasValue()) && (((self.?kind.orValue("openenv") != "openenv") || !(self.?image.hasValue()))
+                    || (self.?packages.hasValue())))'
+                  message: required, unless the kind is openenv and an image without packages starts the server itself
+                  fieldPath: .name
+                - rule: '!((self.?port.hasValue()) && (self.?name.hasValue()))'
+                  message: is only for an image that starts the server itself; remove it, or name
+                  fieldPath: .port
+                - rule: '!((self.?renderer.hasValue()) && (self.?kind.orValue("verifiers") != "verifiers"))'
+                  message: is only for the kind verifiers; remove it
+                  fieldPath: .renderer
                 description: In place of `workflow`, a library's environment, which runs in pods of its own.
               sandbox:
                 type: object

@@ -1,12 +1,13 @@
 """`spec.data`: the rows that a run trains and is evaluated on, and how they reach the model."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import suggestion
 from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
-from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeats
+from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeats, unused
 from nrl_api.schema.markers import Needs, UsedBy
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.curriculum import Curriculum
@@ -15,7 +16,11 @@ from nrl_api.spec.rewards import Rewards
 from nrl_api.spec.workflow import Workflow
 
 BUILTIN = "builtin:"
-TASKS = [f"{BUILTIN}counting"]
+ENVIRONMENT_TASKS = f"{BUILTIN}environment"
+TASKS = [f"{BUILTIN}counting", ENVIRONMENT_TASKS]
+FIRST_HELD_OUT_ROW = 10**9  # It is fixed, so that a run that only evaluates has the same rows as one that trains.
+ROW_FUNCTION = "^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_]*$"
+_ROWS_MESSAGE = f"give it if path is {ENVIRONMENT_TASKS} or a module:function, and not otherwise"
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _HUB_FIELDS = ("subset", "split", "revision")
 
@@ -38,6 +43,7 @@ _COLUMN_RULES = (
     ValidationRule("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),
 )
 _DATA_SET_RULES = (
+    unused("firstRow", ~given("rows"), "needs rows"),
     ValidationRule(
         "promptTemplate",
         given("promptTemplate") & given("columns.prompt", "columns.text"),
@@ -103,7 +109,16 @@ class DataSet(Strict):
     """Where a data set is, and how its rows are read."""
 
     path: Text = Field(
-        description="A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`."
+        description="A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`. "
+        "With `rows`, it is `builtin:environment` for the environment's own tasks, or a `module:function` that makes "
+        "a row from its number."
+    )
+    rows: int | None = Field(default=None, ge=1, le=10**6, description="The number of rows to generate.")
+    first_row: int | None = Field(
+        default=None,
+        ge=0,
+        le=2 * 10**9,
+        description="The number of the first generated row. Defaults to 0, or in `eval` to 1,000,000,000.",
     )
     subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
     split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Defaults to `train`.")
@@ -126,9 +141,15 @@ class DataSet(Strict):
         CelRule(
             f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
         ),
+        CelRule(
+            f"has(self.rows) ? self.path.matches('{ROW_FUNCTION}') && self.path != '{TASKS[0]}'"
+            f" : self.path != '{ENVIRONMENT_TASKS}'",
+            _ROWS_MESSAGE,
+            "rows",
+        ),
         *(
             CelRule(
-                f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
+                f"!has(self.{field}) || !(has(self.rows) || self.path.startsWith('{BUILTIN}')"
                 f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
                 "only a Hugging Face data set has one",
                 field,
@@ -137,12 +158,27 @@ class DataSet(Strict):
         ),
     )
 
+    @property
+    def row_function(self) -> str | None:
+        """The user's `module:function` that makes the rows, if one does."""
+        return self.path if self.rows and not self.path.startswith(BUILTIN) else None
+
+    @property
+    def row_numbers(self) -> range:
+        """The numbers from which the rows are generated. A set that is read has none."""
+        default = FIRST_HELD_OUT_ROW if isinstance(self, EvalSet) else 0
+        first = default if self.first_row is None else self.first_row
+        return range(first, first + (self.rows or 0))
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         enforce(_DATA_SET_RULES, self.document())
         if self.path.startswith(BUILTIN) and self.path not in TASKS:
             raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
-        if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
+        is_generated = self.path == ENVIRONMENT_TASKS or (self.row_function and re.fullmatch(ROW_FUNCTION, self.path))
+        if bool(self.rows) != bool(is_generated):
+            raise FieldError("rows", _ROWS_MESSAGE)
+        if self.rows or self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
             for field in _HUB_FIELDS:
                 if getattr(self, field):
                     raise FieldError(field, "only a Hugging Face data set has one; remove it")

@@ -41,4 +41,9 @@ class Service(Placement):
     @property
     def variable(self) -> str:
         """The environment variable that holds the service's address."""
-        return f"NRL_{self.name.upper().replace('-', '_')}_URL"
+        return url_variable(self.name)
+
+
+def url_variable(service_name: str) -> str:
+    """Returns the environment variable that holds the address of the service with that name."""
+    return f"NRL_{service_name.upper().replace('-', '_')}_URL"

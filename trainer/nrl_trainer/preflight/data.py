@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Collection
+from contextlib import chdir, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from nrl_trainer.data.conversations.row_parser import parse_row
 from nrl_trainer.data.dataset import DataSets, KeptRows, RowMixture, RowSource, as_example, as_prompt
 from nrl_trainer.data.readers import sources
 from nrl_trainer.data.row_view import ANSWER, is_verl, with_standard_columns
-from nrl_trainer.data.table import Table
+from nrl_trainer.data.table import Table, canonical_bytes
 from nrl_trainer.data.token_limits import TokenLimits
 from nrl_trainer.data.tokenization import RowTokenizer, locating_errors
 from nrl_trainer.data.validation import validate
@@ -50,6 +51,7 @@ class DataChecks:
         self._code_snapshot = code_snapshot
         self._findings = findings
         self._cache = cache
+        self._generated_for_training: set[bytes] = set()
         self._roles: dict[str, ColumnRoles] = {}
         self.tables: dict[str, Table] = {}  # With the columns that rewards get.
         self.answer_columns: dict[str, str | None] = {}  # In those tables. None also where it is mistyped.
@@ -118,7 +120,11 @@ class DataChecks:
         return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "", image_refusal)
 
     def _read_set(self, field: str, source: DataSet) -> None:
-        table = sources.read(source, field, self._code_snapshot.copy_of(source), self._cache, self._hub)
+        code = self._code_snapshot
+        with chdir(code.workdir) if source.row_function and code.workdir else nullcontext():
+            table = sources.read(source, field, code.copy_of(source), self._cache, self._hub, code.project)
+        if source.row_function:
+            self._warn_of_trained_rows(field, source, table)
         if not len(table.rows):
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
         self.disk_bytes += table.disk_bytes
@@ -134,6 +140,14 @@ class DataChecks:
             roles.prompt_template.require_keys(table, f"spec.data.{field}.promptTemplate")
         if roles:
             self._roles[field] = replace(roles, answer=answer)
+
+    def _warn_of_trained_rows(self, field: str, source: DataSet, table: Table) -> None:
+        """A function may make the same row of two numbers. Evaluation sets are read after all others."""
+        rows = map(canonical_bytes, table.rows)
+        if not isinstance(source, EvalSet):
+            self._generated_for_training.update(rows)
+        elif num_trained := sum(row in self._generated_for_training for row in rows):
+            log.warning("data.%s: %d of its %d rows are also rows to train on", field, num_trained, len(table.rows))
 
     def _use_of(self, field: str) -> DataUse:
         algorithm = self._spec.algorithm

@@ -90,7 +90,7 @@ def needed(spec: Spec) -> list[Library]:
     """Returns the libraries that this run needs."""
     if not isinstance(spec, TrainingSpec):
         return [RAY]
-    paths = [data_set.path for data_set in spec.data.sets.values()]
+    paths = [data_set.path for data_set in spec.data.sets.values() if not data_set.rows]
     megatron = spec.training.backend == "megatron"
     optional = {
         DATASETS: any(map(_may_need_datasets, paths)),

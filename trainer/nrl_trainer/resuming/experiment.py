@@ -130,7 +130,8 @@ def require_steps(total_steps: int, finished_steps: int) -> None:
 def _source_identity(source: Source) -> Json:
     # Stored checkpoints have no key for a prompt template unless the source has one.
     unset = set() if source.prompt_template else {"prompt_template"}
-    return source.model_dump(exclude={"path", "revision", "rewards", "workflow", "environment", "teacher", *unset})
+    in_fingerprint = {"path", "revision", "rows", "first_row"}
+    return source.model_dump(exclude={*in_fingerprint, "rewards", "workflow", "environment", "teacher", *unset})
 
 
 def _without_revisions(spec: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Reads the rows of a data set from wherever its path points: a built-in task, files, or the hub."""
+"""Reads the rows of a data set from wherever its path points: a built-in task, a function, files, or the hub."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import BUILTIN, DataSet
-from nrl_trainer.data.readers import hub_rows, listing
+from nrl_trainer.data.readers import generated, hub_rows, listing
 from nrl_trainer.data.readers.formats import arrow_rows, detection
 from nrl_trainer.data.readers.formats.data_file import DataFile
 from nrl_trainer.data.readers.formats.row_types import format_location
@@ -19,13 +19,23 @@ from nrl_trainer.hub.client import HubClient
 
 
 def read(
-    source: DataSet, field: str, copy: Path | None, cache_folder: Path | None, client: HubClient | None = None
+    source: DataSet,
+    field: str,
+    copy: Path | None,
+    cache_folder: Path | None,
+    client: HubClient | None = None,
+    project: Path | None = None,
 ) -> Table:
     """Returns the rows of a data set, as they were written.
 
     `field` is the set's place under `spec.data`, such as `eval[0]`. A `copy`, from the code snapshot, is read in place
-    of the path. `cache_folder` keeps the parsed rows for later attempts.
+    of the path. `cache_folder` keeps the parsed rows for later attempts. A function that makes the rows is imported
+    from `project`.
     """
+    if source.row_function:
+        return generated.rows_of_function(source, field, (project or Path()).absolute())
+    if source.rows:
+        return generated.environment_tasks(source)
     if source.path.startswith(BUILTIN):
         task = importlib.import_module(f"nrl_trainer.tasks.{source.path.removeprefix(BUILTIN)}")
         return Table.of(task.rows(), source.path)

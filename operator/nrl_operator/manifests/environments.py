@@ -1,0 +1,48 @@
+"""The services that a run's environments need. Each is a service like those of `spec.services`.
+
+Its pods begin with only the gateway, which takes the library and the code from the run. So they need no network, no
+volume and no index of packages.
+"""
+
+import inspect
+
+from nrl_api import names
+from nrl_api.schema.base import Json
+from nrl_api.spec.environment_servers import KEY_VARIABLE, EnvironmentServer, servers
+from nrl_api.spec.pods import Placement
+from nrl_api.spec.root import Spec
+from nrl_api.spec.services import Service
+from nrl_operator.manifests.inputs import Owner, Site
+from nrl_pod.environments import gateway
+
+_PORT = 8000  # OpenEnv's images use it too.
+_MEMORY = "2Gi"
+_GATEWAY_COMMAND = ["python3", "-I", "-c", inspect.getsource(gateway), "--port", str(_PORT)]
+_KEY = {"name": KEY_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{names.UID_LABEL}']"}}}
+
+
+def services(spec: Spec, site: Site | None = None) -> list[Service]:
+    """Returns a service for each server. Without the `site`, a service's default image is not the real one."""
+    return [_service(server, (site or Site()).image(spec)) for server in servers(spec)]
+
+
+def variables(owner: Owner, spec: Spec) -> list[Json]:
+    """Returns the variable with which the run's pods pass the gateways."""
+    return [{"name": KEY_VARIABLE, "value": owner.pod_uid}] if servers(spec) else []
+
+
+def _service(server: EnvironmentServer, trainer_image: str) -> Service:
+    """The driver installs the packages, so they fit the Python and the C library of its own image."""
+    environment = server.environment
+    document = environment.model_dump(by_alias=True, include={*Placement.model_fields, "cpu", "allow_egress"})
+    own_variables = [variable.document() for variable in environment.env or ()]
+    document |= {
+        "name": server.name,
+        "image": environment.image or trainer_image,
+        "port": environment.port or _PORT,
+        "replicas": environment.replicas,
+        "memory": environment.memory or _MEMORY,
+    }
+    if environment.name:
+        return Service.model_validate(document | {"command": _GATEWAY_COMMAND, "env": [*own_variables, _KEY]})
+    return Service.model_validate(document | {"env": own_variables})
