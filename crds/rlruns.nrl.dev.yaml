@@ -3585,14 +3585,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                     description: The pod that runs Ray's head and the driver. It has no GPUs.
                     default: {}
                   trainer:
@@ -3661,14 +3661,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -3772,14 +3772,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -3881,14 +3881,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -3963,14 +3963,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -4045,14 +4045,14 @@ spec:
                         maxLength: 32
                         minimum: 1
                         description: The cores that each pod requests, and the threads that it computes with. Defaults to
-                          1 for each GPU, 1 without GPUs, and 250m for the head.
+                          1 for each GPU, 1 without GPUs, and 250m for the head and for episodes pods.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         description: The memory that each pod requests, and its limit. Without it there is no limit, and the
                           pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
-                          for the head.
+                          for the head and for episodes pods.
                       replicas:
                         type: integer
                         maximum: 1024

@@ -209,7 +209,7 @@ class PodTemplate(Strict):
         if not isinstance(containers, list):
             return self
         for container in containers:
-            if not isinstance(container, dict) or container.get("name") in ("ray", "reporter", "service"):
+            if not isinstance(container, dict) or container.get("name") in ("ray", "reporter", "service", "sandbox"):
                 continue
             if "image" not in container:
                 raise FieldError("spec.containers", "a new container needs an image; the Ray container is named ray")
@@ -237,13 +237,13 @@ class Pods(Placement):
     cpu: Annotated[Cores | None, Needs.CLUSTER] = Field(
         default=None,
         description="The cores that each pod requests, and the threads that it computes with. Defaults to 1 for each "
-        "GPU, 1 without GPUs, and 250m for the head.",
+        "GPU, 1 without GPUs, and 250m for the head and for episodes pods.",
     )
     memory: Annotated[Size | None, Needs.CLUSTER] = Field(
         default=None,
         description="The memory that each pod requests, and its limit. Without it there is no limit, and the pod "
         "requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi "
-        "for the head.",
+        "for the head and for episodes pods.",
     )
 
     @property

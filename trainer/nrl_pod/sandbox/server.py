@@ -32,6 +32,7 @@ class Server:
         self._setup = setup
         self._baseline = baseline
         self._has_filter = has_filter
+        self._key = os.environ.pop(wire.KEY_VARIABLE, "").encode()  # Programs inherit what is left.
         self._is_leased = False
         self._is_free = asyncio.Event()
         self._is_free.set()
@@ -108,14 +109,15 @@ class Server:
         await self._is_free.wait()
         challenge = os.urandom(wire.CHALLENGE_BYTES)
         client.send(wire.GREETING + challenge)
+        expected = challenge + self._key
         answer = b""
-        while len(answer) < len(challenge):
+        while len(answer) < len(expected):
             await readable(client)
-            data = client.recv(len(challenge) - len(answer))
+            data = client.recv(len(expected) - len(answer))
             if not data:
                 return False
             answer += data
-        return answer == challenge
+        return answer == expected
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,7 +2,8 @@
 
 The agent greets with GREETING and a random challenge, or with GREETING and REFUSAL while it is leased. The client
 sends the challenge back, and the agent answers GRANTED or closes the connection. So neither a readiness probe nor a
-connection that a program left in the port's queue can take a lease.
+connection that a program left in the port's queue can take a lease. An agent that has KEY_VARIABLE demands its value
+after the challenge, so a client never leases another pod that has been given the address of the one it means.
 
 After that, frames carry any number of byte streams in both directions. The client opens one for each request, and
 the agent one for each connection to an exposed port. A stream's receiver grants credit as it consumes data, so a slow
@@ -22,6 +23,7 @@ GREETING = b"nrl sandbox 1\n"
 CHALLENGE_BYTES = 16
 REFUSAL = bytes(CHALLENGE_BYTES)
 GRANTED = b"+"
+KEY_VARIABLE = "NRL_SANDBOX_KEY"
 READY = b"\0ready"  # What an agent tells a bubblewrap pool when it can take a connection.
 HEARTBEAT_SECONDS = 2
 MAX_FILE_BYTES = 64 << 20

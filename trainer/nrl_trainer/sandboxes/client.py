@@ -42,24 +42,29 @@ def connect(
     port: int,
     settings: SandboxPoolSpec,
     *,
+    key: str = "",
     timeout: float = 10,
     on_close: Callable[[], None] | None = None,
 ) -> "AgentSandbox":
     """Leases the sandbox whose agent listens at an address. If it is being reset, this waits up to `timeout`.
 
-    Raises SandboxBusy if it is leased, and otherwise InfrastructureFault if it cannot be had. `on_close` is called
-    once, at the end of the first `close`, by when the agent takes the next client.
+    Raises SandboxBusy if it is leased or has another `key`, and otherwise InfrastructureFault if it cannot be had.
+    `on_close` is called once, at the end of the first `close`, by when the agent takes the next client.
     """
     name = f"the sandbox at {host}:{port}"
     try:
         connection = socket.create_connection((host, port), timeout)
     except OSError as error:
         raise InfrastructureFault(f"{name} cannot be reached: {error}") from None
-    return lease(connection, name, settings, on_close)
+    return lease(connection, name, settings, on_close, key)
 
 
 def lease(
-    connection: socket.socket, name: str, settings: SandboxPoolSpec, on_close: Callable[[], None] | None = None
+    connection: socket.socket,
+    name: str,
+    settings: SandboxPoolSpec,
+    on_close: Callable[[], None] | None = None,
+    key: str = "",
 ) -> "AgentSandbox":
     """Takes the lease of the agent at the other end of a connection, within the connection's time-out."""
     with contextlib.ExitStack() as on_failure:
@@ -72,7 +77,7 @@ def lease(
             if len(challenge) != wire.CHALLENGE_BYTES or challenge == greeting:
                 raise InfrastructureFault(f"{name} does not speak this version's protocol")
             if challenge != wire.REFUSAL:
-                connection.sendall(challenge)
+                connection.sendall(challenge + key.encode())
             if challenge == wire.REFUSAL or _receive(connection, len(wire.GRANTED)) != wire.GRANTED:
                 raise SandboxBusy(f"{name} is leased to another client")
         except OSError as error:
