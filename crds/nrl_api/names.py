@@ -17,9 +17,11 @@ UID_LABEL = f"{GROUP}/uid"  # The run's UID, or its `status.podUid` if it took o
 ROLE_LABEL = f"{GROUP}/role"
 SEGMENT_LABEL = f"{GROUP}/segment"
 SERVICE_LABEL = f"{GROUP}/service"
-EGRESS_LABEL = f"{GROUP}/egress"  # On a service's pod: `allowed` or `denied`.
+EGRESS_LABEL = f"{GROUP}/egress"  # On the pod of a service or a sandbox: `allowed` or `denied`.
 ATTEMPT_LABEL = f"{GROUP}/attempt"  # The attempt that the object was made for. Later ones may reuse it.
 SWEEP_LABEL = f"{GROUP}/sweep"  # Runs of a namespace with the same value are one sweep.
+SLOT_LABEL = f"{GROUP}/slot"  # A sandbox pod's place in its pool, from 0.
+ROW_IMAGE_ANNOTATION = f"{GROUP}/row-image"  # On a sandbox pod: the image that a row asked for, before any webhook.
 SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.
 HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
 CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.
@@ -32,7 +34,9 @@ INACTIVE_PHASES = (*ENDED_PHASES, "Suspended")
 ROLES = ("head", "trainer", "rollout", "rewards", "episodes", "auxiliary")
 REPLACEABLE_ROLES = ("rollout", "rewards", "episodes")  # An attempt goes on when such a pod leaves or is lost.
 NEEDED_ROLES = tuple(role for role in ROLES if role not in REPLACEABLE_ROLES)
-SERVICE_ROLE = "service"  # Its pods are not Ray's.
+SERVICE_ROLE = "service"
+SANDBOX_ROLE = "sandbox"
+GUEST_ROLES = (SERVICE_ROLE, SANDBOX_ROLE)  # Their pods are not Ray's, and may run what a model wrote.
 SEGMENT_RESOURCE = "nrl-segment"  # A Ray resource, whose amount on a trainer pod is its segment's number, from 1.
 
 

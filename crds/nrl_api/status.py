@@ -56,6 +56,7 @@ WarningType = Literal[
     "RewardErrorsHigh",
     "LearningSignalMissing",
     "Collapsed",
+    "IsolationUnenforced",
 ]
 WARNING_TYPES: tuple[WarningType, ...] = get_args(WarningType)
 
@@ -70,8 +71,9 @@ class Condition(Record):
         "micro-batch and a save take over half of the grace period), `ProgressUnreadable` (an entrypoint "
         "reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no metrics), "
         f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could "
-        f"not be scored), `LearningSignalMissing` (the last {HEALTH_WINDOW} steps had none), or "
-        "`Collapsed` (the reward or the loss is far worse than it was)."
+        f"not be scored), `LearningSignalMissing` (the last {HEALTH_WINDOW} steps had none), "
+        "`Collapsed` (the reward or the loss is far worse than it was), or `IsolationUnenforced` (a sandbox "
+        "could open a connection that its NetworkPolicies forbid)."
     )
     status: Literal["True", "False"] = Field(description="Says whether the condition holds.")
     reason: str = Field(description="The reason, in one word.")
@@ -373,7 +375,7 @@ class Status(Record):
         default=None, description="The generation of the spec that this status reflects."
     )
     conditions: list[Condition] = Field(
-        default_factory=list, max_length=16, description="The run's conditions, which `kubectl wait` can wait for."
+        default_factory=list, max_length=24, description="The run's conditions, which `kubectl wait` can wait for."
     )
     progress: Progress | None = Field(default=None, description="Says how far training has come.")
     evaluations: list[Evaluated] = Field(

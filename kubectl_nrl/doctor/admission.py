@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from kubectl_nrl.cluster.kubectl import KubectlError, Object
 from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.doctor.pod_models import PodSet, PodSpec
+from kubectl_nrl.doctor.pod_models import PodSet, PodSpec, section_of
 from nrl_api import names
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi
 from nrl_api.spec.recovery import Storage
-from nrl_operator.manifests import objects, services
+from nrl_operator.manifests import objects, sandboxes, services
 from nrl_operator.manifests.inputs import Owner, Site
 
 
@@ -57,7 +57,7 @@ def dry_run_pods(
             pod_sets.append(PodSet(role, replicas, PodSpec.model_validate(pod["spec"])))
         except ValidationError as error:
             first_error = error.errors()[0]
-            field = f"{_spec_field(role)}.podTemplate.spec.{openapi.dotted(first_error['loc'])}"
+            field = f"{section_of(role)}.podTemplate.spec.{openapi.dotted(first_error['loc'])}"
             finding = Check.PODS.problem(f"{field}: {first_error['msg']}", "see kubectl explain pod.spec")
         findings.append(finding)
     return pod_sets, findings
@@ -75,11 +75,8 @@ def _pod_templates(owner: Owner, run: RLRun, site: Site) -> Iterator[tuple[str, 
             yield group["groupName"], workers.replicas, group["template"]
     for service in services.services_of(spec):
         yield f"{service.name} service", service.replicas, services.template(owner, spec, site, service)
-
-
-def _spec_field(role: str) -> str:
-    """Returns the path of the manifest's section that describes a role's pods."""
-    return f"spec.cluster.{role}" if role in names.ROLES else "spec.services"
+    if pool := spec.sandbox_pool:
+        yield names.SANDBOX_ROLE, pool.size, sandboxes.template(owner, spec, site)
 
 
 def _explain_refusal(role: str, error: KubectlError, *, site_known: bool) -> Finding:
@@ -91,7 +88,7 @@ def _explain_refusal(role: str, error: KubectlError, *, site_known: bool) -> Fin
     if "security context constraint" in reason and "runAsUser" in reason:
         return Check.PODS.problem(f"OpenShift refuses a {role} pod: {reason}", "set assignedUser: true in the profile")
     message = f"the API server refuses a {role} pod: {reason}"
-    fix = f"change {_spec_field(role)}"
+    fix = f"change {section_of(role)}"
     if not site_known and re.search("denied|must specify", reason):
         # The chart's own template or images may well meet a site's policy.
         return Check.PODS.warning(message, f"{fix}, unless the chart's values see to it")

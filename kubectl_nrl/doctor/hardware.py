@@ -6,6 +6,7 @@ from kubectl_nrl.doctor import gpu_types, placement
 from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding, pluralize
 from kubectl_nrl.doctor.pod_models import Node, PodSet, PodSpec
+from nrl_api.names import SANDBOX_ROLE
 from nrl_api.schema import quantity
 from nrl_operator.manifests.containers import GPU
 
@@ -56,7 +57,7 @@ def check_fit(cluster: ClusterView, pod_sets: Sequence[PodSet]) -> Iterator[Find
                 yield _does_not_fit(cluster, message, fix)
         elif capacity < pod_set.replicas:
             every_role_fits = False
-            field = f"spec.cluster.{pod_set.role}.replicas"
+            field = "spec.sandbox.size" if pod_set.role == SANDBOX_ROLE else f"{pod_set.section}.replicas"
             message = f"{field}: the nodes hold {capacity} such pods, not {pod_set.replicas}"
             yield _does_not_fit(cluster, message, "ask for fewer or smaller ones")
         else:

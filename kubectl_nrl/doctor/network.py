@@ -36,7 +36,7 @@ try:
 except OSError:
     print("blocked")
 """
-_CONSEQUENCE = "so only the token guards a run's pods, and services can reach anything"
+_CONSEQUENCE = "so only the token guards a run's pods, services can reach anything, and sandboxes are refused"
 
 
 def check_policies(cluster: ClusterView, seconds: int) -> Iterator[Finding]:

@@ -59,7 +59,7 @@ def unschedulable_reasons(
         yield "the cluster has no nodes", "add some"
         return
     pod = pod_set.pod
-    field = f"spec.cluster.{pod_set.role}"
+    field = pod_set.section
     candidates = _Candidates(nodes)
 
     if not candidates.narrow([node for node in candidates.nodes if pod.node_name in (None, node.name)]):

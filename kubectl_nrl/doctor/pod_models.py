@@ -13,6 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from kubectl_nrl.cluster.kubectl import Object
+from nrl_api import names
 from nrl_api.schema import quantity
 from nrl_api.schema.base import Record
 
@@ -186,6 +187,13 @@ class PodSpec(Record):
         return any(toleration.tolerates(taint) for toleration in self.tolerations)
 
 
+def section_of(role: str) -> str:
+    """Returns the path of the manifest's section that describes a role's pods."""
+    if role == names.SANDBOX_ROLE:
+        return "spec.sandbox"
+    return f"spec.cluster.{role}" if role in names.ROLES else "spec.services"
+
+
 @dataclass(frozen=True)
 class PodSet:
     """The identical pods of one role."""
@@ -193,6 +201,10 @@ class PodSet:
     role: str
     replicas: int
     pod: PodSpec
+
+    @property
+    def section(self) -> str:
+        return section_of(self.role)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def check_queue(cluster: ClusterView, spec: Spec, scheduler: Scheduler | None) -
         resource = f"workloadpriorityclasses.{KUEUE_API_GROUP}"
         yield _check_exists(cluster, Check.QUEUE, "spec.priority", "WorkloadPriorityClass", resource, spec.priority)
 
-    group_count = len(spec.workers) + spec.cluster.segments - 1
+    group_count = len(spec.workers) + bool(spec.sandbox_pool) + spec.cluster.segments - 1
     if group_count > _KUEUE_MAX_GROUPS:
         message = f"Kueue takes {_KUEUE_MAX_GROUPS} groups of workers, and roles and segments make {group_count}"
         yield Check.QUEUE.problem(message, "raise spec.cluster.topology.segment")

@@ -49,7 +49,7 @@ def _spec_references(spec: Spec) -> Iterator[ObjectReference]:
     if git and git.secret_name:
         yield ObjectReference("spec.code.git.secretName", "Secret", git.secret_name, ("username", "password"))
     document = spec.document()
-    for field in ("env", "envFrom", "mounts", "cluster", "services"):
+    for field in ("env", "envFrom", "mounts", "cluster", "services", "sandbox"):
         yield from _references_within(document.get(field), f"spec.{field}")
 
 

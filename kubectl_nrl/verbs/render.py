@@ -76,7 +76,7 @@ def _apply_profile(run: "RLRun", site: "Site", namespace: str | None) -> "RLRun"
 def _operator_objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
     """Returns the objects that the operator would create for the run's first attempt."""
     from nrl_api.spec.recovery import Storage
-    from nrl_operator.manifests import objects, services
+    from nrl_operator.manifests import objects, sandboxes, services
     from nrl_operator.manifests.inputs import Owner
     from nrl_operator.policy import preflight
 
@@ -89,6 +89,8 @@ def _operator_objects(run: "RLRun", site: "Site", namespace: str | None) -> list
     documents.append(objects.ray_cluster(owner, spec, site, 1, token))
     documents += services.kubernetes_services(owner, spec, NO_UID)
     documents += [services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)]
+    if spec.sandbox_pool:  # The others differ only in their slot.
+        documents.append(sandboxes.pod(owner, sandboxes.template(owner, spec, site), NO_UID, slot=0))
     if preflight.is_needed(spec):
         documents.append(objects.preflight_pod(owner, spec, site, 1))
     return documents

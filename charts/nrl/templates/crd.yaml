@@ -5734,7 +5734,8 @@ spec:
                         over half of the grace period), `ProgressUnreadable` (an entrypoint reported a line that makes no
                         sense), `MonitorDown` (one of `spec.monitors` gets no metrics), `RewardErrorsHigh` (over 10% of the
                         last step or evaluation could not be scored), `LearningSignalMissing` (the last 5 steps had none),
-                        or `Collapsed` (the reward or the loss is far worse than it was).'
+                        `Collapsed` (the reward or the loss is far worse than it was), or `IsolationUnenforced` (a sandbox
+                        could open a connection that its NetworkPolicies forbid).'
                     status:
                       enum:
                       - 'True'
@@ -5757,7 +5758,7 @@ spec:
                   - reason
                   - message
                   - lastTransitionTime
-                maxItems: 16
+                maxItems: 24
                 description: The run's conditions, which `kubectl wait` can wait for.
               progress:
                 type: object

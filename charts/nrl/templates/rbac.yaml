@@ -7,7 +7,7 @@ metadata:
   labels: {{- include "nrl.labels" . | nindent 4 }}
 ---
 # It has no right to read Secrets, but a pod that it creates could mount any Secret of its namespace: see watchNamespaces.
-# Its pods are preflights and services. It also deletes runs' pods on nodes that are dead or about to go.
+# Its pods are preflights, services and sandboxes. It also deletes runs' pods on nodes that are dead or about to go.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -3,6 +3,7 @@
     trainer ── events-N.jsonl, pulse-N (the heartbeat) ──▶ watcher
     trainer ◀── stop-N, save-N (requests) ──────────────── watcher
 
+Two more files hold the messages of `sandbox_pods.py`.
 They use files rather than the log, because model output and user code can print anything.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from nrl_api.protocol.events import EVENT, AttemptSummary, Event, WarningRaised
+from nrl_api.protocol.sandbox_pods import MessageFile, SandboxDemand, SandboxRoster
 from nrl_api.storage import fs
 
 
@@ -28,6 +30,8 @@ class Channel:
         self._save_file = folder / f"save-{attempt}"
         self.heartbeat_file = folder / f"pulse-{attempt}"
         self.result_file = folder / "verdict"  # The summary of a preflight, which has no watcher to read its events.
+        self.sandbox_roster = MessageFile(folder / f"sandbox-roster-{attempt}", SandboxRoster)
+        self.sandbox_demand = MessageFile(folder / f"sandbox-demand-{attempt}", SandboxDemand)
         self._offset = 0
         self._summary = AttemptSummary()
         self._read_lock = threading.Lock()

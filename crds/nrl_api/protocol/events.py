@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from nrl_api.causes import Cause
 from nrl_api.protocol.progress import first_and_latest
+from nrl_api.protocol.sandbox_pods import SandboxDemand
 from nrl_api.schema.base import Record
 from nrl_api.status import (
     MAX_CHECKPOINTS,
@@ -176,6 +177,8 @@ class AttemptSummary(Record):
     ended: AttemptEnded | None = None
     tail: list[str] = Field(default_factory=list)
     silent_seconds: int = 0
+    sandbox_demand: SandboxDemand | None = None
+    roster_mark: str | None = None  # Of the last `SandboxRoster` that has arrived.
 
     def masked(self, mask: "Mask") -> "AttemptSummary":
         """Returns a copy with the secrets blanked out of its prose. Paths stay, even if a Secret names the bucket."""

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import assert_never
 
+from nrl_api.errors import one_line
+from nrl_api.protocol.sandbox_pods import MAX_PROBLEM_CHARACTERS, SlotProblem
 from nrl_api.schema.base import Json
 from nrl_operator import logs
 from nrl_operator.controller.head_client import HeadClients
 from nrl_operator.controller.tokens import Tokens
 from nrl_operator.kube.client import BY_KIND, CLUSTERS, PODS, RUNS, ApiError, KubeClient
-from nrl_operator.manifests import jobs, objects, services
+from nrl_operator.manifests import jobs, objects, sandboxes, services
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy.actions import (
     Action,
@@ -30,10 +32,12 @@ from nrl_operator.policy.actions import (
     ScaleRollout,
     StopJob,
     SubmitJob,
+    SyncSandboxes,
     SyncServices,
     VacateNodes,
 )
 from nrl_operator.policy.pod_state import PodState
+from nrl_operator.policy.sandboxes import CANNOT_CREATE
 
 log = logging.getLogger(__name__)
 _INVALID_OBJECT_CODES = (400, 413, 422)
@@ -80,6 +84,36 @@ class Executor:
             case _:
                 assert_never(action)
         return None
+
+    async def sync_sandboxes(self, owner: Owner, action: SyncSandboxes) -> ActionError | None:
+        """Returns an error as `execute` does. The job is told of it too, since a row may be waiting for that pod."""
+        refusals = await self._create_sandboxes(owner, action)
+        if action.job and (head := self.heads.of_job(owner, action.job)):
+            problems = [_slot_problem(slot, action.missing_pods[slot], error) for slot, error in refusals.items()]
+            await head.send_roster(action.roster.model_copy(update={"problems": action.roster.problems + problems}))
+        await self._delete_pods(owner, action.surplus_pods)  # Only now, so that the job does not lease them meanwhile.
+        for slot, error in refusals.items():
+            is_invalid = error.code in _INVALID_OBJECT_CODES and not action.missing_pods[slot]
+            return ActionError(f"{CANNOT_CREATE}{error}", permanent=is_invalid)
+        return None
+
+    async def _create_sandboxes(self, owner: Owner, action: SyncSandboxes) -> dict[int, ApiError]:
+        """Returns the API server's refusals, by slot."""
+        if not action.missing_pods:
+            return {}
+        template = sandboxes.template(owner, action.spec, action.site)
+        template = sandboxes.with_admitted_placement(template, action.admitted_placement)
+        refusals_by_image: dict[str | None, ApiError] = {}
+        refusals = {}
+        for slot, row_image in action.missing_pods.items():
+            if row_image not in refusals_by_image:
+                try:
+                    await self.kube.create(PODS, sandboxes.pod(owner, template, action.cluster_uid, slot, row_image))
+                except ApiError as error:
+                    refusals_by_image[row_image] = error
+            if row_image in refusals_by_image:
+                refusals[slot] = refusals_by_image[row_image]
+        return refusals
 
     async def _send_to_head(self, owner: Owner, action: HeadAction) -> ActionError | None:
         head = self.heads.of_job(owner, action.job)
@@ -173,6 +207,12 @@ class Executor:
             except ApiError as error:
                 return _creation_error(document, error)
         return None
+
+
+def _slot_problem(slot: int, row_image: str | None, error: ApiError) -> SlotProblem:
+    is_denied = error.code in _INVALID_OBJECT_CODES or (error.code == 403 and "quota" not in str(error))
+    message = one_line(f"its pod cannot be created: {error}", MAX_PROBLEM_CHARACTERS)
+    return SlotProblem(slot=slot, image=row_image, message=message, final=is_denied)
 
 
 def _creation_error(document: Json, error: ApiError) -> ActionError:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from nrl_api.errors import one_line
 from nrl_api.protocol.events import AttemptSummary, LongPollResult
 from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.sandbox_pods import SandboxRoster
 from nrl_api.schema.base import Json
 from nrl_operator.controller.tokens import Tokens
 from nrl_operator.manifests import jobs
@@ -129,6 +130,9 @@ class HeadClient:
 
     async def request_save(self, request: str) -> None:
         await self._request("POST", REPORTER_PORT, f"/jobs/{self._job_id}/save", {"request": request})
+
+    async def send_roster(self, roster: SandboxRoster) -> None:
+        await self._request("PUT", REPORTER_PORT, f"/jobs/{self._job_id}/sandboxes", roster.document())
 
     async def confirm_result_recorded(self) -> None:
         """Tells the reporter that the job's result is in the status, so that a terminating head pod may go."""

@@ -21,9 +21,9 @@ from nrl_operator.controller.status_writer import StatusWriter
 from nrl_operator.controller.warning_events import WarningEvents
 from nrl_operator.kube.client import CLUSTERS, PAGE_SIZE, PODS, RUNS, ApiError, KubeClient
 from nrl_operator.kube.work_queue import ConcurrencyLimit, Key
-from nrl_operator.manifests.inputs import Site
+from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.policy import cluster_reuse
-from nrl_operator.policy.actions import HeadAction, RequestSave, RequestStop, StopJob
+from nrl_operator.policy.actions import ActionError, HeadAction, RequestSave, RequestStop, StopJob
 from nrl_operator.policy.cluster_state import ClusterState
 from nrl_operator.policy.decide import decide
 from nrl_operator.policy.decision import SLOW_POLL, Decision
@@ -101,18 +101,22 @@ class Reconciler:
         if observed.reported_result_is_in(decision.status) and (head := self._heads.of_watched_attempt(observed)):
             async with self._limit.released():
                 await head.confirm_result_recorded()
-        if decision.action is None:
-            return decision
-
-        # A head pod that is slow to answer must not hold up other runs.
-        waiting = self._limit.released() if isinstance(decision.action, HeadAction) else nullcontext()
-        async with waiting:
-            action_error = await self._executor.execute(observed.owner, decision.action)
-        if action_error:
+        if action_error := await self._execute(observed.owner, decision):
             observed = replace(observed, status=decision.status, action_error=action_error)
             decision = decide(observed)
             await self._status_writer.write(run, observed, decision.status)
         return decision
+
+    async def _execute(self, owner: Owner, decision: Decision) -> ActionError | None:
+        """Executes the decision's actions. A head pod that is slow to answer holds up no other run."""
+        sandbox_error = None
+        if decision.sandboxes:
+            async with self._limit.released() if decision.sandboxes.job else nullcontext():
+                sandbox_error = await self._executor.sync_sandboxes(owner, decision.sandboxes)
+        if decision.action is None:
+            return sandbox_error
+        async with self._limit.released() if isinstance(decision.action, HeadAction) else nullcontext():
+            return await self._executor.execute(owner, decision.action) or sandbox_error
 
     async def _plan(self, key: Key) -> _Plan | None:
         """Observes and decides. Returns None if the run is gone.

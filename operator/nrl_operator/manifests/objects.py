@@ -12,7 +12,7 @@ from nrl_api.schema.base import Json
 from nrl_api.spec.pods import Workers
 from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate, Reader
-from nrl_operator.manifests import disk, isolation, memory, ray_start, reader_pods, scheduling, services
+from nrl_operator.manifests import disk, isolation, memory, ray_start, reader_pods, sandboxes, scheduling, services
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 from nrl_operator.manifests.pods import PREFLIGHT, PodTemplates
@@ -48,8 +48,10 @@ def cluster_prerequisites(owner: Owner, spec: Spec, site: Site, token: str) -> l
     documents = [token_secret(owner, token)]
     if site.network_policy:
         documents.append(isolation.ingress_policy(owner, site.peers))
-    if site.network_policy and services.services_of(spec):
+    if site.network_policy and (services.services_of(spec) or spec.sandbox_pool):
         documents.append(isolation.egress_policy(owner))
+    if site.network_policy and spec.sandbox_pool:
+        documents += isolation.sandbox_policies(owner)
     if spec.cluster.compute_domain:
         documents.append(scheduling.compute_domain(owner))
     return documents
@@ -112,6 +114,8 @@ def template_hash(spec: Spec, site: Site) -> str:
     service_pods = [
         (service.replicas, services.template(nobody, spec, site, service)) for service in services.services_of(spec)
     ]
+    if pool := spec.sandbox_pool:
+        service_pods.append((pool.size, sandboxes.template(nobody, spec, site)))
     text = json.dumps([cluster_spec, queue_labels, service_pods], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -122,6 +126,7 @@ def _cluster_spec(templates: PodTemplates) -> Json:
     # Further segments come last, since `scale_patch` counts on the place of the rollout group.
     for segment in range(2, cluster.segments + 1):
         groups.append(_worker_group(templates, "trainer", cluster.trainer, segment))
+    groups += sandboxes.reservation(templates.owner, templates.spec, templates.site)
     memory_request = templates.memory_request("head", cluster.head)
     head = {
         "rayStartParams": ray_start.head_parameters(memory_request, ipv6=templates.site.ipv6),

@@ -4,6 +4,7 @@ from nrl_api import names
 from nrl_api.schema.base import Json
 from nrl_api.spec.pods import escape_for_kubelet
 from nrl_api.spec.root import Spec
+from nrl_api.spec.sandbox import SandboxPoolSpec
 from nrl_api.spec.services import Service
 from nrl_operator.manifests import disruption, gpus, identity, network, profile, scheduling
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, pull_secrets
@@ -60,29 +61,32 @@ def pod(owner: Owner, spec: Spec, site: Site, name: str, cluster_uid: str) -> Js
 
 
 def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
-    """Returns a service's pod template.
+    """Returns a service's pod template."""
+    pod_spec = {"terminationGracePeriodSeconds": 5, "containers": [_container(service)]}
+    labels = {names.ROLE_LABEL: names.SERVICE_ROLE, names.SERVICE_LABEL: service.name}
+    return guest_template(owner, spec, site, service, pod_spec, labels)
+
+
+def guest_template(
+    owner: Owner, spec: Spec, site: Site, guest: Service | SandboxPoolSpec, pod_spec: Json, labels: dict[str, str]
+) -> Json:
+    """Completes the template of a service's pod or a sandbox's.
 
     It may run what a model wrote, so it gets none of the run's volumes, variables or identity.
     """
-    pod_spec = {
+    pod_spec = pod_spec | {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": 5,
         "priorityClassName": scheduling.pod_priority(spec, site.profile.scheduler),
         "securityContext": identity.security_context(site.profile),
-        "containers": [_container(service)],
     }
     metadata = merge(network.OUTSIDE_THE_MESH, {"annotations": disruption.DO_NOT_DISRUPT})
-    labels = owner.labels | {
-        names.ROLE_LABEL: names.SERVICE_ROLE,
-        names.SERVICE_LABEL: service.name,
-        names.EGRESS_LABEL: "allowed" if service.allow_egress else "denied",
-    }
+    labels = owner.labels | labels | {names.EGRESS_LABEL: "allowed" if guest.allow_egress else "denied"}
 
     layered = without_nulls({"metadata": metadata, "spec": pod_spec | pull_secrets(site.pull_secrets)})
     layered = layer(layered, profile.for_any_pod(site.profile))
-    layered = profile.with_placement(layered, service)
-    layered = merge(layered, profile.pod_template(service))
+    layered = profile.with_placement(layered, guest)
+    layered = merge(layered, profile.pod_template(guest))
     layered = merge(layered, {"metadata": {"labels": labels}})
     layered = gpus.hidden_unless_requested(layered)
     layered = with_termination_messages(layered)

@@ -1,9 +1,12 @@
 """All that the operator can do to a run. Each action carries what the executor needs, and is safe to repeat."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
 from nrl_api.protocol.job_config import Purpose
+from nrl_api.protocol.sandbox_pods import SandboxRoster
+from nrl_api.schema.base import Json
 from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate
 from nrl_operator.manifests.inputs import Site
@@ -90,6 +93,20 @@ class SyncServices:
     site: Site
     missing_pods: tuple[str, ...]
     surplus_pods: tuple[PodState, ...]
+
+
+@dataclass(frozen=True)
+class SyncSandboxes:
+    """Creates the missing sandbox pods, deletes the surplus ones, and tells the job which are ready."""
+
+    cluster_uid: str
+    spec: Spec
+    site: Site
+    admitted_placement: Json
+    missing_pods: Mapping[int, str | None]  # By slot, the image of a row, or None for the pool's.
+    surplus_pods: tuple[PodState, ...]
+    job: JobAddress | None  # None if the attempt has no head yet.
+    roster: SandboxRoster
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """What the operator needs to know of a RayCluster."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from nrl_api import names
 from nrl_api.schema.base import Json
 from nrl_api.status import Attempt
 from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SIZING_HASH_ANNOTATION, TEMPLATE_HASH_ANNOTATION
+from nrl_operator.manifests.sandboxes import RESERVATION_GROUP
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 
 
@@ -28,6 +29,7 @@ class ClusterState:
     queue: str | None = None  # Kueue may have given it the namespace's default.
     admitted: bool = False  # By Kueue, which then sets `suspend` to false. Without Kueue that is unset.
     token_secret: str | None = None  # The name of the Secret from which its head takes the token.
+    sandbox_placement: Json = field(default_factory=dict)  # Where Kueue has reserved room for the sandboxes.
 
     @classmethod
     def of(cls, cluster: Json) -> "ClusterState":
@@ -51,6 +53,7 @@ class ClusterState:
             queue=labels.get(KUEUE_LABEL),
             admitted=suspend is False,
             token_secret=_token_secret(cluster),
+            sandbox_placement=_sandbox_placement(cluster) if suspend is False else {},
         )
 
     def serves(self, attempt: Attempt) -> bool:
@@ -70,6 +73,11 @@ def _worker_group(cluster: Json, name: str) -> Json:
     """Returns that group of workers, or an empty object if the cluster has none."""
     groups = cluster["spec"].get("workerGroupSpecs") or ()
     return next((group for group in groups if group["groupName"] == name), {})
+
+
+def _sandbox_placement(cluster: Json) -> Json:
+    pod = _worker_group(cluster, RESERVATION_GROUP).get("template", {}).get("spec", {})
+    return {key: pod[key] for key in ("nodeSelector", "tolerations") if key in pod}
 
 
 def _released_at(annotations: Json) -> datetime | None:

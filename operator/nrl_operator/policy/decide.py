@@ -1,5 +1,6 @@
 """The life of a run, as a pure function. The package's docstring has the map."""
 
+from dataclasses import replace
 from typing import assert_never
 
 from nrl_api.errors import one_line
@@ -9,13 +10,14 @@ from nrl_operator.policy import (
     cluster_reuse,
     housekeeping,
     reopening,
+    sandboxes,
     source_run,
     start_attempt,
     start_deadline,
     sweeps,
     usage,
 )
-from nrl_operator.policy.actions import DeleteRun
+from nrl_operator.policy.actions import DeleteCluster, DeleteRun
 from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision, Requeue
 from nrl_operator.policy.finish_attempt import reject_run
 from nrl_operator.policy.observed import Observed
@@ -31,12 +33,15 @@ _CANNOT_RESUME = "Could not resume: "
 
 
 def decide(observed: Observed) -> Decision:
-    """Returns the run's next status, at most one action, and when to reconcile again."""
+    """Returns the run's next status, at most one action besides that on its sandboxes, and when to reconcile again."""
     observed = source_run.with_source_directory(observed)
     observed = sweeps.with_standing(observed)
     decision = _decide_by_stage(start_deadline.with_clock_updated(observed))
     decision = cluster_reuse.skip_teardown(observed, decision)
-    return housekeeping.add_to(decision, observed)
+    decision = housekeeping.add_to(decision, observed)
+    if isinstance(decision.action, DeleteCluster):
+        return decision
+    return replace(decision, sandboxes=sandboxes.sync_action(replace(observed, status=decision.status)))
 
 
 def _decide_by_stage(observed: Observed) -> Decision:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nrl_api.status import Status
-from nrl_operator.policy.actions import Action
+from nrl_operator.policy.actions import Action, SyncSandboxes
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,5 @@ class Decision:
     status: Status
     action: Action | None = None
     requeue: Requeue | None = None
+    # It goes beside `action`, since either may repeat for long: a save that is requested may wait for a sandbox.
+    sandboxes: SyncSandboxes | None = None

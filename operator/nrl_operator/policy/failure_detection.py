@@ -7,10 +7,10 @@ the pods. While they disagree, the attempt stays open for `SILENCE_GRACE`, so th
 from datetime import timedelta
 
 from nrl_api.causes import Cause
-from nrl_api.names import NEEDED_ROLES, SERVICE_ROLE
+from nrl_api.names import NEEDED_ROLES, SANDBOX_ROLE, SERVICE_ROLE
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.status import MAX_LAST_LINES, Attempt
-from nrl_operator.policy import start_deadline, stuck_pods, usage
+from nrl_operator.policy import sandboxes, start_deadline, stuck_pods, usage
 from nrl_operator.policy.attempt_result import STOPPED_BEFORE_TRAINING, AttemptResult
 from nrl_operator.policy.observed import JobPhase, Observed
 from nrl_operator.policy.pod_state import ContainerExit, PodState
@@ -37,7 +37,7 @@ def forced_stop_reason(observed: Observed) -> AttemptResult | None:
         return AttemptResult("Failed", Cause.DEADLINE, overdue)
     for pod in observed.pods:
         notice = _node_reclaim(observed, pod)
-        if notice and not _has_ready_peer(observed, pod):
+        if notice and pod.role != SANDBOX_ROLE and not _has_ready_peer(observed, pod):
             message = f"The node {pod.node} of the {pod.role} pod {pod.name} {notice}"
             return AttemptResult("Stopped", Cause.PREEMPTED, message, pod.node)
     for pod in observed.pods:
@@ -189,7 +189,7 @@ def _start_failure(observed: Observed) -> AttemptResult | None:
             failure = _failure(Cause.CRASHED, message, pod).with_known_fault(pod.crash)
             if failure.cause is Cause.BAD_SETUP:
                 return failure
-    return stuck_pods.detect_failure(observed)
+    return stuck_pods.detect_failure(observed) or sandboxes.start_failure(observed)
 
 
 def _unreachable_job(observed: Observed, attempt: Attempt) -> AttemptResult | None:

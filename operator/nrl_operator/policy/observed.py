@@ -70,7 +70,7 @@ class Observed:
 
     # The objects around it.
     cluster: ClusterState | None = None
-    pods: tuple[PodState, ...] = ()  # Ray's, and those of services.
+    pods: tuple[PodState, ...] = ()  # Ray's, and those of services and sandboxes.
     preflights: tuple[PodState, ...] = ()
     nodes: Mapping[str, NodeState] = field(default_factory=dict)  # Only spot nodes, and those that are about to go.
     peers: tuple[PeerState, ...] = ()  # Only the other runs that bear on this one.
@@ -180,7 +180,11 @@ class Observed:
 
     @property
     def ray_pods(self) -> list[PodState]:
-        return [pod for pod in self.pods if pod.role != names.SERVICE_ROLE]
+        return [pod for pod in self.pods if pod.role not in names.GUEST_ROLES]
+
+    @property
+    def sandbox_pods(self) -> list[PodState]:
+        return [pod for pod in self.pods if pod.role == names.SANDBOX_ROLE]
 
     @property
     def preflight_pod(self) -> PodState | None:

@@ -16,6 +16,8 @@ from nrl_operator.manifests.containers import GPU, RAY, REPORTER
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_COMMAND_DID_NOT_RUN = ("StartError", "ContainerCannotRun")
+_FIRST_SIGNAL_CODE = 129
 _STUCK_AFTER_GRACE = timedelta(seconds=30)
 _KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
 # What `ray start` prints when one of its processes has died: that one's name, the end of its log, and then noise.
@@ -82,6 +84,10 @@ class PodState:
     claims: frozenset[str] = frozenset()
     init_failures: int = 0  # Of an init container that has not succeeded yet.
     reporter_crash: ContainerExit | None = None  # Set while the kubelet backs off from starting the reporter again.
+    waiting_reason: str | None = None  # The kubelet's word for why a container has not started, unless that is normal.
+    slot: int | None = None  # A sandbox's place in its pool.
+    row_image: str | None = None  # The image of a sandbox that does not have its pool's.
+    failed_start: ContainerExit | None = None  # The exit of a sandbox's agent that was never ready.
 
     @property
     def unschedulable(self) -> bool:
@@ -121,6 +127,7 @@ class PodState:
         ready = conditions.get("Ready", {}).get("status") == "True"
         scheduling = conditions.get("PodScheduled", {})
         crash = _last_termination(ray_containers)
+        slot = labels.get(names.SLOT_LABEL, "")
 
         disruption = conditions.get("DisruptionTarget", {})
         removed_by = disruption.get("reason") if disruption.get("status") == "True" else None
@@ -156,6 +163,10 @@ class PodState:
             claims=_claims(pod),
             init_failures=_init_failures(status),
             reporter_crash=_reporter_crash(containers),
+            waiting_reason=_waiting_reason(containers),
+            slot=int(slot) if slot.isdecimal() else None,
+            row_image=metadata.get("annotations", {}).get(names.ROW_IMAGE_ANNOTATION),
+            failed_start=None if disrupted or not slot else _failed_start(containers, conditions.get("Ready", {})),
         )
 
 
@@ -208,6 +219,24 @@ def _reporter_crash(containers: list[Json]) -> ContainerExit | None:
         if container["name"] == REPORTER and terminated:
             return ContainerExit.of(terminated)
     return None
+
+
+def _waiting_reason(containers: list[Json]) -> str | None:
+    reasons = (container.get("state", {}).get("waiting", {}).get("reason") for container in containers)
+    return next((reason for reason in reasons if reason not in (None, *_ORDINARY_WAITS)), None)
+
+
+def _failed_start(containers: list[Json], readiness: Json) -> ContainerExit | None:
+    """Returns the exit of a sandbox's container, if the pod's readiness has not changed since that was started."""
+    terminated = _last_termination([container for container in containers if container["name"] == names.SANDBOX_ROLE])
+    if not terminated or terminated["exitCode"] >= _FIRST_SIGNAL_CODE:
+        return None
+    if terminated.get("reason") in _COMMAND_DID_NOT_RUN:
+        return ContainerExit.of(terminated)
+    started_at = _time(terminated.get("startedAt"))
+    changed_at = _time(readiness.get("lastTransitionTime"))
+    was_never_ready = readiness.get("status") == "False" and started_at and changed_at and changed_at <= started_at
+    return ContainerExit.of(terminated) if was_never_ready else None
 
 
 def _exit(status: Json, containers: list[Json]) -> ContainerExit | None:

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from nrl_api.spec.root import Spec
 from nrl_api.status import Attempt, Phase
-from nrl_operator.policy import services
+from nrl_operator.policy import sandboxes, services
 from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.readiness import needed_pods, why_not_ready
@@ -66,7 +66,8 @@ def wait_for_pods(observed: Observed, spec: Spec, attempt: Attempt) -> Decision 
     if not not_ready:
         return None
     phase, message = not_ready
-    if services.missing_pods(observed) and not observed.action_error:
+    is_creating_pods = services.missing_pods(observed) or sandboxes.missing_pods(observed)
+    if is_creating_pods and not observed.action_error:
         message = observed.status.message or message  # Or each try would wipe out why the last one failed.
 
     partial_since = None

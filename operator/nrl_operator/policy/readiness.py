@@ -1,6 +1,6 @@
 """Whether a run's pods are ready, and if not, why."""
 
-from nrl_api.names import REPLACEABLE_ROLES, SERVICE_ROLE
+from nrl_api.names import REPLACEABLE_ROLES, SANDBOX_ROLE, SERVICE_ROLE
 from nrl_api.spec.root import Spec
 from nrl_api.status import Attempt, Phase
 from nrl_operator.manifests.services import services_of
@@ -8,13 +8,14 @@ from nrl_operator.policy.observed import Observed
 
 NO_PODS_YET = "Waiting for KubeRay to create the pods"
 OLD_PODS_REMAIN = "Waiting for the old pods to go"
+_POOLED_ROLES = (*REPLACEABLE_ROLES, SANDBOX_ROLE)
 
 
 def needed_pods(observed: Observed, spec: Spec, attempt: Attempt) -> dict[str, int]:
     """Returns how many pods of each role must be ready for the attempt to begin."""
     counts = _all_pods(observed, spec)
     if attempt.restart:  # One of each will do. The rest join when they come.
-        counts |= {role: 1 for role in REPLACEABLE_ROLES if role in counts}
+        counts |= {role: 1 for role in _POOLED_ROLES if role in counts}
     return counts
 
 
@@ -24,6 +25,8 @@ def _all_pods(observed: Observed, spec: Spec) -> dict[str, int]:
         counts.pop("episodes", None)
     if services := services_of(spec):
         counts[SERVICE_ROLE] = sum(service.replicas for service in services)
+    if pool := spec.sandbox_pool:
+        counts[SANDBOX_ROLE] = pool.size
     return counts
 
 
@@ -33,9 +36,10 @@ def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Pha
     live_pods.sort(key=lambda pod: (pod.scheduled, pod.role, pod.name))
     # A pod under notice is about to be deleted, and a job that was given to it would count that as a fault.
     ready_roles = [pod.role for pod in live_pods if pod.ready and not observed.node_notice(pod)]
-    has_enough = all(ready_roles.count(role) >= count for role, count in needed_pods(observed, spec, attempt).items())
-    old_pods_remain = any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
-    if has_enough and not old_pods_remain:
+    needed = needed_pods(observed, spec, attempt)
+    lacking_roles = {role for role, count in needed.items() if ready_roles.count(role) < count}
+    old_pods_remain = any(pod.gone and pod.role not in _POOLED_ROLES for pod in observed.pods)
+    if not lacking_roles and not old_pods_remain:
         return None
 
     total = sum(_all_pods(observed, spec).values())
@@ -51,4 +55,6 @@ def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Pha
         return phase, f"Waiting for pods: {observed.warning}"
     if not live_pods:
         return phase, NO_PODS_YET
+    if lacking_roles == {SANDBOX_ROLE}:
+        return phase, f"Waiting for sandboxes: {ready_roles.count(SANDBOX_ROLE)} of {needed[SANDBOX_ROLE]} are ready"
     return phase, f"Waiting for pods: {len(ready_roles)} of {total} are ready"

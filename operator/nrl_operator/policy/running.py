@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nrl_api.causes import Cause
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.status import Attempt, Phase
-from nrl_operator.policy import scaling, services, stuck_pods
+from nrl_operator.policy import sandboxes, scaling, services, stuck_pods
 from nrl_operator.policy.actions import Action, RequestSave, RequestStop, SubmitJob
 from nrl_operator.policy.attempt_result import AttemptResult
 from nrl_operator.policy.decision import POLL, QUIET_POLL, Decision, Requeue
@@ -121,6 +121,8 @@ def _progress_message(observed: Observed, summary: AttemptSummary, message: str)
         return f"{pause.who} is paused at {pause.where}; attach with kubectl nrl debug {observed.owner.name}"
     if services.missing_pods(observed):
         message = error_or_last_message(observed, default=message)
+    if shortage := sandboxes.shortage(observed):
+        message = f"{message}. {shortage}"
     if reason := scaling.why_not_scaled(observed):
         message = f"{message}. Not scaled: {reason}"
     return message

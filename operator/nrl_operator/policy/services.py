@@ -22,24 +22,31 @@ def sync_action(observed: Observed) -> SyncServices | None:
 def missing_pods(observed: Observed) -> list[str]:
     """Returns the names of the service pods that should be created now."""
     spec = observed.spec
-    attempt = observed.open_attempt
-    cluster = observed.own_cluster
-    if not (spec and services_of(spec) and attempt and cluster):
-        return []
-    if not cluster.serves(attempt) or cluster.deleting or cluster.released_at:
-        return []
-    if stage_of(attempt) in (AttemptStage.GANG_BACKOFF, AttemptStage.STOPPING) or observed.in_a_queue:
-        return []
-    if all(pod.gone for pod in observed.ray_pods):
+    if not spec or not services_of(spec) or not are_guests_due(observed):
         return []
     existing = {pod.name for pod in observed.pods}
     return sorted(pod_names(observed.owner, spec).keys() - existing)
 
 
 def surplus_pods(observed: Observed) -> list[PodState]:
-    """Returns the service pods that have ended, or all of them if the run is back in its queue.
-
-    After a preemption they stay for as long as the run's other pods, which may still be using them.
-    """
-    unused = observed.in_a_queue and not any(pod.scheduled for pod in observed.ray_pods)
+    """Returns the service pods that have ended, or all of them if the run is back in its queue."""
+    unused = is_back_in_its_queue(observed)
     return [pod for pod in observed.pods if pod.role == SERVICE_ROLE and not pod.deleting and (pod.ended or unused)]
+
+
+def are_guests_due(observed: Observed) -> bool:
+    """Whether pods of services and sandboxes may be created: the run is admitted, and is not giving its pods up."""
+    attempt = observed.open_attempt
+    cluster = observed.own_cluster
+    if not attempt or not cluster:
+        return False
+    if not cluster.serves(attempt) or cluster.deleting or cluster.released_at:
+        return False
+    if stage_of(attempt) in (AttemptStage.GANG_BACKOFF, AttemptStage.STOPPING) or observed.in_a_queue:
+        return False
+    return not all(pod.gone for pod in observed.ray_pods)
+
+
+def is_back_in_its_queue(observed: Observed) -> bool:
+    """Whether the run is queued, and has no Ray pod left that may still use a service or a sandbox."""
+    return observed.in_a_queue and not any(pod.scheduled for pod in observed.ray_pods)

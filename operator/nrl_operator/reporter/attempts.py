@@ -97,7 +97,14 @@ class AttemptTracker:
         channel = self.channel(job_id)
         tail = job.log_copy.tail() if job and job.log_copy else []
         summary = job.program.summary(tail) if job and job.program else channel.summary()
-        return summary.masked(self._mask).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
+        roster = channel.sandbox_roster.read()
+        additions = {
+            "tail": tail,
+            "silent_seconds": channel.silent_seconds(),
+            "sandbox_demand": channel.sandbox_demand.read(),
+            "roster_mark": roster.mark if roster else None,
+        }
+        return summary.masked(self._mask).model_copy(update=additions)
 
     def newest_summary(self) -> AttemptSummary:
         job = self._newest_job()

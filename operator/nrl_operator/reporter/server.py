@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from nrl_api.protocol.events import LongPollResult
 from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.sandbox_pods import SandboxRoster
 from nrl_operator.manifests.containers import LONG_POLL_SECONDS
 from nrl_operator.metrics import scrape_response
 from nrl_operator.reporter.attempts import AttemptTracker
@@ -69,6 +70,11 @@ def application(attempts: AttemptTracker, token: str) -> web.Application:
         attempts.channel(request.match_info["job"]).request_save((await request.json())["request"])
         return web.Response(status=202)
 
+    async def store_roster(request: web.Request) -> web.Response:
+        roster = SandboxRoster.model_validate_json(await request.read())
+        attempts.channel(request.match_info["job"]).sandbox_roster.write(roster)
+        return web.Response(status=202)
+
     async def mark_result_recorded(request: web.Request) -> web.Response:
         attempts.mark_result_recorded(request.match_info["job"])
         return web.Response(status=202)
@@ -90,6 +96,7 @@ def application(attempts: AttemptTracker, token: str) -> web.Application:
             web.get(f"{_JOB_PATH}/news", long_poll),
             web.post(f"{_JOB_PATH}/stop", request_stop),
             web.post(f"{_JOB_PATH}/save", request_save),
+            web.put(f"{_JOB_PATH}/sandboxes", store_roster),
             web.post(f"{_JOB_PATH}/recorded", mark_result_recorded),
         ]
     )

@@ -126,7 +126,7 @@ def test_the_policy_lets_in_the_run_the_operator_and_prometheus():
         )
         return [(rule["from"], [port["port"] for port in rule.get("ports", ())]) for rule in policy["spec"]["ingress"]]
 
-    no_service = {"matchExpressions": [{"key": "nrl.dev/role", "operator": "NotIn", "values": ["service"]}]}
+    no_service = {"matchExpressions": [{"key": "nrl.dev/role", "operator": "NotIn", "values": ["service", "sandbox"]}]}
     own = [{"podSelector": {"matchLabels": {"nrl.dev/uid": OWNER.uid}} | no_service}]
     peers = Peers()
     assert rules(Site()) == [(own, []), ([peers.operator], [8265, 8790]), (peers.prometheus, [8790])]
