@@ -17,13 +17,19 @@ from nrl_pod.environments import gateway
 
 _PORT = 8000  # OpenEnv's images use it too.
 _MEMORY = "2Gi"
+_TRAINER_IMAGE = "<trainer>"  # No image can have this name.
 _GATEWAY_COMMAND = ["python3", "-I", "-c", inspect.getsource(gateway), "--port", str(_PORT)]
 _KEY = {"name": KEY_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{names.UID_LABEL}']"}}}
 
 
-def services(spec: Spec, site: Site | None = None) -> list[Service]:
-    """Returns a service for each server. Without the `site`, a service's default image is not the real one."""
-    return [_service(server, (site or Site()).image(spec)) for server in servers(spec)]
+def services(spec: Spec) -> list[Service]:
+    """Returns a service for each server. `with_image` completes it."""
+    return list(map(_service, servers(spec)))
+
+
+def with_image(service: Service, spec: Spec, site: Site) -> Service:
+    """Fills in the default image. The driver installs the packages, so they fit the Python of its own image."""
+    return service.model_copy(update={"image": site.image(spec)}) if service.image == _TRAINER_IMAGE else service
 
 
 def variables(owner: Owner, spec: Spec) -> list[Json]:
@@ -31,14 +37,13 @@ def variables(owner: Owner, spec: Spec) -> list[Json]:
     return [{"name": KEY_VARIABLE, "value": owner.pod_uid}] if servers(spec) else []
 
 
-def _service(server: EnvironmentServer, trainer_image: str) -> Service:
-    """The driver installs the packages, so they fit the Python and the C library of its own image."""
+def _service(server: EnvironmentServer) -> Service:
     environment = server.environment
     document = environment.model_dump(by_alias=True, include={*Placement.model_fields, "cpu", "allow_egress"})
     own_variables = [variable.document() for variable in environment.env or ()]
     document |= {
         "name": server.name,
-        "image": environment.image or trainer_image,
+        "image": environment.image or _TRAINER_IMAGE,
         "port": environment.port or _PORT,
         "replicas": environment.replicas,
         "memory": environment.memory or _MEMORY,

@@ -47,7 +47,10 @@ class SandboxRuntime(runtimes.Runtime):  # type: ignore[misc]
         if self.config.workdir:
             command = ["sh", "-c", 'mkdir -p -- "$0" && test -w "$0"', self.config.workdir]
             if (await self._call("run", command=command, env={}))["exit_code"]:
-                raise SandboxError(f"the task works in {self.config.workdir}, where the sandbox cannot write")
+                raise SandboxError(
+                    f"the task works in {self.config.workdir}, where the sandbox cannot write; "
+                    "list it in spec.sandbox.folders"
+                )
 
     async def run(self, argv: list[str], env: dict[str, str]) -> Any:
         if self.config.workdir:
