@@ -2871,6 +2871,15 @@ spec:
                     maxLength: 32
                     default: 1Gi
                     description: The most that a sandbox's files may take together.
+                  folders:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 64
+                      pattern: ^/[a-z][-a-z0-9_]*$
+                    maxItems: 8
+                    description: More folders that begin empty and can be written to, such as `/app`. Each hides the image's
+                      own.
                   maxProcesses:
                     type: integer
                     maximum: 65536

@@ -12,6 +12,7 @@ _SHORT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 _LABEL_VALUE = r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"
 _ENV_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
 _ABSOLUTE_PATH = r"^/[^:]+$"
+_TOP_FOLDER = r"^/[a-z][-a-z0-9_]*$"
 _WORD = r"^\S+$"
 _DIGEST = r"^[0-9a-f]{64}$"
 # No "*", "?" or "[", which fsspec takes for a pattern, and no "." or ".." as a folder.
@@ -39,6 +40,7 @@ EXPECTED = {
     _LABEL_VALUE: "a label value: letters, digits, '-', '_' and '.'",
     _ENV_NAME: "a variable name: letters, digits and '_', not starting with a digit",
     _ABSOLUTE_PATH: "an absolute path without ':'",
+    _TOP_FOLDER: "a folder at the root, such as /app",
     _WORD: "text without spaces",
     _DIGEST: "a SHA-256 digest, in 64 lower-case hexadecimal digits",
     _BUCKET_URI: "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX, in letters, digits and '-_.=+@'",
@@ -96,6 +98,7 @@ LabelName = Annotated[str, Field(pattern=_LABEL_VALUE, min_length=1, max_length=
 LabelKey = Annotated[str, Field(pattern=_LABEL_KEY, max_length=317)]
 EnvName = Annotated[str, Field(pattern=_ENV_NAME, max_length=253)]
 AbsolutePath = Annotated[str, Field(pattern=_ABSOLUTE_PATH, max_length=1024)]
+TopFolder = Annotated[str, Field(pattern=_TOP_FOLDER, max_length=64)]
 Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
 Digest = Annotated[str, Field(pattern=_DIGEST, max_length=64)]
 BucketUri = Annotated[str, Field(pattern=_BUCKET_URI, max_length=512)]

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from nrl_api.schema import quantity
 from nrl_api.schema.markers import Needs
-from nrl_api.schema.string_types import Cores, ObjectName, Size, Text, Word
+from nrl_api.schema.string_types import Cores, ObjectName, Size, Text, TopFolder, Word
 from nrl_api.spec.pods import Placement
 
 WORKING_FOLDER = "/sandbox"
@@ -31,6 +31,11 @@ class SandboxPoolSpec(Placement):
     )
     memory: Size = Field(default="1Gi", description="The most memory that a sandbox's programs may use together.")
     disk: Size = Field(default="1Gi", description="The most that a sandbox's files may take together.")
+    folders: list[TopFolder] | None = Field(
+        default=None,
+        max_length=8,
+        description="More folders that begin empty and can be written to, such as `/app`. Each hides the image's own.",
+    )
     max_processes: int = Field(
         default=128, ge=4, le=65536, description="The most processes and threads in a sandbox at a time."
     )
@@ -50,6 +55,11 @@ class SandboxPoolSpec(Placement):
         default=None, description="If true, the run starts even if its cluster does not enforce NetworkPolicies."
     )
 
+    @property
+    def extra_folders(self) -> list[str]:
+        """Those of `folders` that a sandbox would not have anyway."""
+        return [folder for folder in dict.fromkeys(self.folders or ()) if folder not in (WORKING_FOLDER, "/tmp")]
+
     def agent_arguments(self) -> list[str]:
         """Returns the flags that give the sandbox's agent these limits."""
         return [
@@ -57,6 +67,7 @@ class SandboxPoolSpec(Placement):
             f"--disk={quantity.in_bytes(self.disk)}",
             f"--processes={self.max_processes}",
             f"--output={quantity.in_bytes(self.max_output)}",
+            *(f"--folder={folder}" for folder in self.extra_folders),
         ]
 
     def container_memory_bytes(self) -> int:

@@ -108,6 +108,7 @@ def _container(pool: SandboxPoolSpec, site: Site) -> Json:
             volume_mount("nrl-agent", _AGENT_VOLUME_PATH) | {"readOnly": True},
             volume_mount("nrl-work", WORKING_FOLDER),
             volume_mount("nrl-tmp", "/tmp"),
+            *(volume_mount(f"nrl-folder-{index}", folder) for index, folder in enumerate(pool.extra_folders)),
         ],
     }
 
@@ -120,7 +121,8 @@ def _resources(pool: SandboxPoolSpec) -> Json:
 
 def _volumes(pool: SandboxPoolSpec) -> list[Json]:
     bounded = {"emptyDir": {"sizeLimit": _in_mebibytes(pool.volume_bytes())}}
-    return [{"name": "nrl-agent", "emptyDir": {}}, {"name": "nrl-work", **bounded}, {"name": "nrl-tmp", **bounded}]
+    writable = ["nrl-work", "nrl-tmp", *(f"nrl-folder-{index}" for index in range(len(pool.extra_folders)))]
+    return [{"name": "nrl-agent", "emptyDir": {}}, *({"name": name, **bounded} for name in writable)]
 
 
 def _in_mebibytes(size: int) -> str:

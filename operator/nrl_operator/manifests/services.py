@@ -6,7 +6,7 @@ from nrl_api.spec.pods import escape_for_kubelet
 from nrl_api.spec.root import Spec
 from nrl_api.spec.sandbox import SandboxPoolSpec
 from nrl_api.spec.services import Service
-from nrl_operator.manifests import disruption, gpus, identity, network, profile, scheduling
+from nrl_operator.manifests import disruption, environments, gpus, identity, network, profile, scheduling
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import layer, merge, without_nulls
@@ -15,7 +15,7 @@ from nrl_operator.manifests.secret_masking import with_termination_messages
 
 def services_of(spec: Spec) -> list[Service]:
     """Returns all services whose pods the operator makes for the run."""
-    return list(spec.services or ())
+    return [*(spec.services or ()), *environments.services(spec)]
 
 
 def host(owner: Owner, service: Service) -> str:
@@ -25,7 +25,7 @@ def host(owner: Owner, service: Service) -> str:
 
 def variables(owner: Owner, spec: Spec) -> list[Json]:
     """Returns the variables that give the run's pods each service's URL."""
-    return [
+    return environments.variables(owner, spec) + [
         {"name": service.variable, "value": f"http://{host(owner, service)}:{service.port}"}
         for service in services_of(spec)
     ]
@@ -62,6 +62,7 @@ def pod(owner: Owner, spec: Spec, site: Site, name: str, cluster_uid: str) -> Js
 
 def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
     """Returns a service's pod template."""
+    service = environments.with_image(service, spec, site)
     pod_spec = {"terminationGracePeriodSeconds": 5, "containers": [_container(service)]}
     labels = {names.ROLE_LABEL: names.SERVICE_ROLE, names.SERVICE_LABEL: service.name}
     return guest_template(owner, spec, site, service, pod_spec, labels)

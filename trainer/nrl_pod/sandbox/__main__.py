@@ -34,6 +34,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--disk", type=int, required=True, help="bytes for all files together")
     parser.add_argument("--processes", type=int, required=True, help="processes and threads at a time")
     parser.add_argument("--output", type=int, required=True, help="bytes that are kept of each output of a command")
+    parser.add_argument("--folder", action="append", default=[], help="one more empty volume to write to, and to wipe")
     return parser.parse_args()
 
 

@@ -60,7 +60,7 @@ def shared_memory_segments() -> list[dict[str, int]]:
     return [{name: int(row[column]) for column, name in enumerate(names)} for row in rows]
 
 
-def require_sandbox() -> list[str]:
+def require_sandbox(extra_folders: list[str]) -> list[str]:
     """Returns the folders that programs may write to. Raises Unsafe if killing and wiping all could harm others."""
     if os.getpid() != 1 or Path("/proc/self").resolve().name != "1":
         raise Unsafe("the agent ends all processes that it sees, so it runs only as process 1 of its own PID namespace")
@@ -71,6 +71,7 @@ def require_sandbox() -> list[str]:
 
     volumes = [path for path in mounts() if os.access(path, os.W_OK)]
     folders = [WORKING_FOLDER, TEMPORARY_FOLDER, *(path for path in _OPTIONAL_FOLDERS if path in volumes)]
+    folders += extra_folders
     for folder in folders:
         if folder not in volumes or any(Path(folder).iterdir()):
             raise Unsafe(f"the agent wipes {folder}, so that must be an empty, writable volume of its own")

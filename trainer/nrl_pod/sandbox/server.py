@@ -122,7 +122,7 @@ class Server:
 
 def main(arguments: argparse.Namespace) -> None:
     try:
-        writable_folders = confinement.require_sandbox()
+        writable_folders = confinement.require_sandbox(arguments.folder)
         limits = Limits(arguments.memory, arguments.disk, arguments.processes, arguments.output)
         has_filter = confinement.restrict(limits)
         asyncio.run(_serve(arguments, limits, writable_folders, has_filter))

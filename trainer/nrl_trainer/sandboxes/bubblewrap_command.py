@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,15 @@ def start_agent(settings: SandboxPoolSpec, arguments: Sequence[str], **streams: 
     return start_confined(settings, [*agent, *arguments], **streams)
 
 
-def start_confined(settings: SandboxPoolSpec, command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
-    """Starts a command as process 1 of a new sandbox."""
+def start_confined(
+    settings: SandboxPoolSpec,
+    command: Sequence[str],
+    *,
+    read_only: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
+    **streams: Any,
+) -> "subprocess.Popen[bytes]":
+    """Starts a command as process 1 of a new sandbox, which also sees the `read_only` folders and the `variables`."""
     program = shutil.which("bwrap") or "bwrap"
     options = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     options += [] if settings.allow_egress else ["--unshare-net"]
@@ -54,8 +61,10 @@ def start_confined(settings: SandboxPoolSpec, command: Sequence[str], **streams:
     options += _python_mounts()
     options += ["--proc", "/proc", "--dev", "/dev"]
     size = ["--size", str(quantity.in_bytes(settings.disk) + _VOLUME_HEADROOM_BYTES)] if _has_sizes(program) else []
-    for folder in (WORKING_FOLDER, "/tmp", "/dev/shm"):
+    for folder in (WORKING_FOLDER, "/tmp", "/dev/shm", *settings.extra_folders):
         options += [*size, "--tmpfs", folder]
+    for folder in read_only:
+        options += ["--ro-bind", folder, folder]
 
     # Root's files would be the sandbox's own, so root starts it as nobody.
     user: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
@@ -69,7 +78,7 @@ def start_confined(settings: SandboxPoolSpec, command: Sequence[str], **streams:
         options += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORKING_FOLDER]
         return subprocess.Popen(
             [program, *options, "--", *command],
-            env={"PATH": f"{_PYTHON_LINKS}:/usr/local/bin:/usr/bin:/bin"},
+            env={"PATH": f"{_PYTHON_LINKS}:/usr/local/bin:/usr/bin:/bin", **(variables or {})},
             cwd="/",
             pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C is for the run, which may still need its sandboxes to stop.
