@@ -845,8 +845,8 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
+                                pattern: ^(math|exact|regex|format|length|code|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`,
                                   `judge`, or `module:function` for your own, which may be plain or async, and written for
                                   TRL or for verl.'
                               label:
@@ -867,7 +867,8 @@ spec:
                                 maximum: 86400
                                 minimum: 1
                                 description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
-                                  to 5 for `math` and `regex`, and to no limit for your function.
+                                  to 5 for `math` and `regex`, and to no limit for your function. For `code` it limits each
+                                  run of the solution, which then earns 0, and defaults to 10.
                               pattern:
                                 type: string
                                 minLength: 1
@@ -882,8 +883,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
-                                  too. Defaults to think.
+                                description: The tag that `format` expects around the thinking. `math`, `exact` and `code`
+                                  skip it too. Defaults to think.
                               answerTag:
                                 type: string
                                 maxLength: 63
@@ -918,12 +919,12 @@ spec:
                             - name
                             x-kubernetes-validations:
                             - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
-                                "length", "reward-model", "judge"]))'
+                                "length", "code", "reward-model", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
                             - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
                                 "length", "reward-model", "judge"]))'
-                              message: only for math, regex or module:function; remove it
+                              message: only for math, regex, code or module:function; remove it
                               fieldPath: .timeoutSeconds
                             - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                               message: only for regex, exact or judge; remove it
@@ -1424,8 +1425,8 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`,
+                                pattern: ^(math|exact|regex|format|length|code|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`,
                                   `judge`, or `module:function` for your own, which may be plain or async, and written for
                                   TRL or for verl.'
                               label:
@@ -1446,7 +1447,8 @@ spec:
                                 maximum: 86400
                                 minimum: 1
                                 description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
-                                  to 5 for `math` and `regex`, and to no limit for your function.
+                                  to 5 for `math` and `regex`, and to no limit for your function. For `code` it limits each
+                                  run of the solution, which then earns 0, and defaults to 10.
                               pattern:
                                 type: string
                                 minLength: 1
@@ -1461,8 +1463,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
-                                  too. Defaults to think.
+                                description: The tag that `format` expects around the thinking. `math`, `exact` and `code`
+                                  skip it too. Defaults to think.
                               answerTag:
                                 type: string
                                 maxLength: 63
@@ -1497,12 +1499,12 @@ spec:
                             - name
                             x-kubernetes-validations:
                             - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
-                                "length", "reward-model", "judge"]))'
+                                "length", "code", "reward-model", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
                             - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
                                 "length", "reward-model", "judge"]))'
-                              message: only for math, regex or module:function; remove it
+                              message: only for math, regex, code or module:function; remove it
                               fieldPath: .timeoutSeconds
                             - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                               message: only for regex, exact or judge; remove it
@@ -2281,9 +2283,10 @@ spec:
                     name:
                       type: string
                       maxLength: 200
-                      pattern: ^(math|exact|regex|format|length|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                      description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`, `judge`,
-                        or `module:function` for your own, which may be plain or async, and written for TRL or for verl.'
+                      pattern: ^(math|exact|regex|format|length|code|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                      description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`,
+                        `judge`, or `module:function` for your own, which may be plain or async, and written for TRL or for
+                        verl.'
                     label:
                       type: string
                       maxLength: 63
@@ -2302,7 +2305,8 @@ spec:
                       maximum: 86400
                       minimum: 1
                       description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults to
-                        5 for `math` and `regex`, and to no limit for your function.
+                        5 for `math` and `regex`, and to no limit for your function. For `code` it limits each run of the
+                        solution, which then earns 0, and defaults to 10.
                     pattern:
                       type: string
                       minLength: 1
@@ -2316,8 +2320,8 @@ spec:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: The tag that `format` expects around the thinking. `math` and `exact` skip it too. Defaults
-                        to think.
+                      description: The tag that `format` expects around the thinking. `math`, `exact` and `code` skip it too.
+                        Defaults to think.
                     answerTag:
                       type: string
                       maxLength: 63
@@ -2350,12 +2354,12 @@ spec:
                   - name
                   x-kubernetes-validations:
                   - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format", "length",
-                      "reward-model", "judge"]))'
+                      "code", "reward-model", "judge"]))'
                     message: only for module:function; remove it
                     fieldPath: .args
                   - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format", "length",
                       "reward-model", "judge"]))'
-                    message: only for math, regex or module:function; remove it
+                    message: only for math, regex, code or module:function; remove it
                     fieldPath: .timeoutSeconds
                   - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                     message: only for regex, exact or judge; remove it

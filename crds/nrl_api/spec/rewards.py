@@ -11,11 +11,11 @@ from nrl_api.schema.cel import ValidationRule, among, cel_rules, enforce, given,
 from nrl_api.schema.string_types import CurveName, Passage, Text, function_name
 
 WITH_MODEL = ("reward-model", "judge")  # These ask one of `auxiliaryModels`.
-BUILT_IN = ("math", "exact", "regex", "format", "length", *WITH_MODEL)
+BUILT_IN = ("math", "exact", "regex", "format", "length", "code", *WITH_MODEL)
 _USER_FUNCTION = "module:function"
 _KINDS_BY_FIELD = {
     "args": (_USER_FUNCTION,),
-    "timeoutSeconds": ("math", "regex", _USER_FUNCTION),
+    "timeoutSeconds": ("math", "regex", "code", _USER_FUNCTION),
     "pattern": ("regex", "exact", "judge"),
     "ignoreCase": ("regex", "exact"),
     "thinkTag": ("format",),
@@ -47,8 +47,8 @@ class Reward(Strict):
     """One reward function, with its weight and its settings."""
 
     name: Annotated[str, function_name(*BUILT_IN)] = Field(
-        description="The reward function: `math`, `exact`, `regex`, `format`, `length`, `reward-model`, `judge`, or "
-        "`module:function` for your own, which may be plain or async, and written for TRL or for verl."
+        description="The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`, "
+        "`judge`, or `module:function` for your own, which may be plain or async, and written for TRL or for verl."
     )
     label: CurveName | None = Field(
         default=None, description="The name of this reward in the metrics. Defaults to `name`."
@@ -62,7 +62,8 @@ class Reward(Strict):
         ge=1,
         le=86400,
         description="Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults to 5 for "
-        "`math` and `regex`, and to no limit for your function.",
+        "`math` and `regex`, and to no limit for your function. For `code` it limits each run of the solution, which "
+        "then earns 0, and defaults to 10.",
     )
     pattern: Text | None = Field(
         default=None,
@@ -74,8 +75,8 @@ class Reward(Strict):
     )
     think_tag: CurveName | None = Field(
         default=None,
-        description="The tag that `format` expects around the thinking. `math` and `exact` skip it too. Defaults to "
-        "think.",
+        description="The tag that `format` expects around the thinking. `math`, `exact` and `code` skip it too. "
+        "Defaults to think.",
     )
     answer_tag: CurveName | None = Field(
         default=None, description="The tag that `format` expects around the answer. By default the answer needs none."

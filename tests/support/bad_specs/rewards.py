@@ -21,7 +21,7 @@ BAD_SPECS = [
     (_reward(name="judge"), "spec.rewards[0].prompt", "required for judge"),
     (_reward(name="math", pattern="a"), "spec.rewards[0].pattern", "only for regex, exact or judge"),
     (_reward(name="math", args={"a": 1}), "spec.rewards[0].args", "only for module:function"),
-    (_reward(name="length", timeoutSeconds=3), "spec.rewards[0].timeoutSeconds", "only for math, regex or module"),
+    (_reward(name="length", timeoutSeconds=3), "spec.rewards[0].timeoutSeconds", "only for math, regex, code or"),
     (_reward(name="mine:f", targetTokens=3), "spec.rewards[0].targetTokens", "only for length"),
     (_reward(name="exact", answerTag="a"), "spec.rewards[0].answerTag", "only for format"),
     (_reward(name="format", maxScore=5), "spec.rewards[0].maxScore", "only for judge"),

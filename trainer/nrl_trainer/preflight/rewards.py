@@ -19,6 +19,7 @@ from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 from nrl_trainer.rewards.built_in import ANSWER_REWARDS
+from nrl_trainer.rewards.code.reward import CodeReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.pass_criterion import PassCriterion, require_known_label
@@ -67,8 +68,11 @@ class RewardChecks:
             columns.append("answer")
         for index, reward_fn in self._loaded.get(list_field, {}).items():
             reward = self._spec.reward_lists[list_field][index]
-            for problem in reward_fn.problems(columns, field):
+            problems = reward_fn.problems(columns, field)
+            for problem in problems:
                 self._findings.add(UserError(one_line(f"spec.{list_field}: {reward.curve} {problem}")))
+            if isinstance(reward_fn, CodeReward) and not problems:
+                self._findings.check(f"spec.data.{field}", partial(reward_fn.require_tests, table))
             if answer_column and reward.name in ANSWER_REWARDS:
                 self._findings.check(f"spec.data.{field}", partial(_require_answers, reward.name, table, answer_column))
 

@@ -26,7 +26,7 @@ class MarkedAnswer(NamedTuple):
 
 def marked_answer(text: str, tags: Sequence[str] = ()) -> MarkedAnswer | None:
     """Returns what the last mark holds. `tags` are further names for `<answer>`, outside of which nothing counts."""
-    tagged = _within_tags(text, tags)
+    tagged = within_tags(text, tags)
     searched = text if tagged is None else tagged
     boxes = _boxes(searched)
     numbers = list(_HASHES_AND_NUMBER.finditer(searched))
@@ -40,7 +40,7 @@ def marked_answer(text: str, tags: Sequence[str] = ()) -> MarkedAnswer | None:
     return None if tagged is None else MarkedAnswer(tagged.strip(), boxed=False)
 
 
-def _within_tags(text: str, tags: Sequence[str] = ()) -> str | None:
+def within_tags(text: str, tags: Sequence[str] = ()) -> str | None:
     """Returns what the last `<answer>` holds, or None if there is none. A stop string may have removed its end tag."""
     start, tag = max((text.rfind(f"<{tag}>"), tag) for tag in ("answer", *tags))
     if start < 0:

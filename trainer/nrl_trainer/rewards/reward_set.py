@@ -11,6 +11,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.rewards.auxiliary_client import reporting_lost_engines
 from nrl_trainer.rewards.built_in import BuiltInReward
+from nrl_trainer.rewards.code.reward import CodeReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome, RewardResources
@@ -72,6 +73,9 @@ def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: Code
         return JudgeReward(reward, field, spec.model_of(reward))
     if reward.name == "reward-model":
         return ModelReward(spec.model_of(reward))
+    if reward.name == "code":
+        assert spec.sandbox_pool, "this reward implies a pool"
+        return CodeReward(reward, spec.reward_lists[list_field], spec.sandbox_pool)
     if reward.name in BUILT_IN:
         max_completion_tokens = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
         return BuiltInReward.from_spec(reward, field, max_completion_tokens, spec.reward_lists[list_field])

@@ -1,7 +1,7 @@
 """Scores completions from a file, for `kubectl nrl score`, which gets the results as plain values."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from nrl_trainer.data.row_view import is_verl, with_standard_columns
 from nrl_trainer.data.table import Row, Table, column_key
 from nrl_trainer.data.values import as_text
 from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.rewards.code.reward import CodeReward
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrlTrainerState
@@ -26,6 +27,7 @@ from nrl_trainer.rewards.reward_model import ModelReward
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import EpisodeScores, Scorer, with_reward
 from nrl_trainer.samples import Completion, Sample
+from nrl_trainer.sandboxes.bubblewrap import BubblewrapPool
 
 _COMPLETION = "completion"
 _TOKENS = "completion_ids"
@@ -48,7 +50,11 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
     rows = [_parse_row(table, index, roles, field, tokenizer) for index in range(len(table.rows))]
     groups = _group_by_prompt(rows)
     scorer = Scorer(spec, RewardSet(paths, {list_field: reward_fns}))
-    scores = scorer.scores(dict(enumerate(groups)), spec.training.seed, TrlTrainerState(max_steps=spec.training.steps))
+    with ExitStack() as pools:
+        if spec.sandbox_pool and any(map(_uses_sandboxes, reward_fns)):
+            scorer.run_in_process({}, pools.enter_context(BubblewrapPool(spec.sandbox_pool)))
+        state = TrlTrainerState(max_steps=spec.training.steps)
+        scores = scorer.scores(dict(enumerate(groups)), spec.training.seed, state)
     scores_by_row = chain.from_iterable(scores.values())
     for (prompt, episode), episode_scores in zip(rows, scores_by_row, strict=True):
         yield prompt.where, _result(episode, episode_scores)
@@ -113,6 +119,10 @@ def _require_fit(reward_fns: dict[str, RewardFn], table: Table, roles: ColumnRol
             problems += [f"{label} {problem}" for problem in reward_fn.problems(table.columns, field)]
     if problems:
         raise UserError(*(one_line(f"--completions: the reward {problem}") for problem in problems))
+
+
+def _uses_sandboxes(reward_fn: RewardFn) -> bool:
+    return isinstance(reward_fn, CodeReward) or (isinstance(reward_fn, FunctionReward) and reward_fn.uses_sandbox)
 
 
 def _needs_tokens(reward: Reward, reward_fn: RewardFn) -> bool:
