@@ -24,6 +24,7 @@ BENCHMARKS = {
     "plugin": "plugin:measure",
     "rollouts": "rollouts:cost",
     "search": "rollouts:search",
+    "episodes": "episodes:measure",
     "curves": "curves:measure",
 }
 

@@ -4,18 +4,20 @@ import logging
 import os
 import time
 from contextlib import closing
+from pathlib import Path
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_api.storage.code_folder import PROJECT, CodeFolder
 from nrl_api.storage.run_directory import RunDirectory, Superseded
 from nrl_pod.node_agent import code_archive
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_pod.node_agent.roles import roles_of
 from nrl_trainer import failures, loop
-from nrl_trainer.actors import placement, reward_actors
+from nrl_trainer.actors import placement
 from nrl_trainer.checkpointing import export, restore
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver import setup
@@ -28,6 +30,7 @@ from nrl_trainer.preflight import rehearsal
 from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming import resume_points, run_record
 from nrl_trainer.resuming.resume_points import pending_rewind
+from nrl_trainer.rollout.environments import registry as environments
 from nrl_trainer.rollout.sampler import RolloutRequest
 
 log = logging.getLogger(__name__)
@@ -58,7 +61,8 @@ def run_attempt(
     root_cause_finder = RootCauseFinder(_node_agents(job_config, code_snapshot))
     run = None
     with (
-        placement.connected(job_config, actor_variables),
+        environments.running(job_config, inputs.model.tokenizer) as environment_variables,
+        placement.connected(job_config, actor_variables | environment_variables),
         watchdog.monitoring(root_cause_finder.node_agents, root_cause_finder.explain),
     ):
         try:
@@ -91,8 +95,19 @@ def _node_agents(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> 
     """Returns the agents of the worker pods, which bring the user's code there. A local run has none."""
     if job_config.local:
         return NodeAgentGroup(job_config.pod_folder, [])
-    archive = code_archive.pack(reward_actors.folders_to_ship(job_config, code_snapshot))
+    archive = code_archive.pack(_folders_to_ship(job_config, code_snapshot))
     return NodeAgentGroup(job_config.pod_folder, roles_of(job_config.spec.workers), archive)
+
+
+def _folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> tuple[Path, ...]:
+    """Returns the folders that the node agents must bring to the worker pods.
+
+    Reward and episode pods need the project too. With `code.path` there is no copy of it here, and every pod has it.
+    """
+    project = CodeFolder.in_pod_folder(job_config.pod_folder).path / PROJECT
+    if job_config.spec.workers.keys() & {"rewards", "episodes"} and project.is_dir():
+        return (*code_snapshot.worker_folders, project)
+    return code_snapshot.worker_folders
 
 
 def _evaluate_only(run: Run) -> AttemptEnded:

@@ -21,7 +21,10 @@ _LONGEST_PAUSE_SECONDS = 14 * 86400  # As milliseconds, it still fits in 31 bits
 
 
 class PausableClock:
-    """A monotonic clock that stands still while any process of the run is paused. Only the driver's is told of that."""
+    """A monotonic clock that stands still while any process of the run is paused.
+
+    The driver's is told of all pauses, an episode worker's of its own, and no other of any.
+    """
 
     def __init__(self) -> None:
         # The seconds spent in pauses, and the reading at which it stands. One tuple, since other threads read it.

@@ -73,7 +73,7 @@ class Group:
 
     prompt: Prompt
     episodes: list[Episode]
-    limit: LengthLimit | None = None  # In a buffer, that of the run which sampled it.
+    limit: LengthLimit | None = None  # In a batch, that of its data set in the run which sampled it.
 
     @property
     def rewards(self) -> list[float]:

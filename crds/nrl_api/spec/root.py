@@ -385,6 +385,16 @@ class TrainingSpec(Spec):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_that_each_set_is_scored(self) -> Self:
+        for path in self._scored_sets():
+            player = self.players.get(self.player_field(path) or "")
+            has_only_tools = isinstance(player, Workflow) and player.tools
+            is_distilled = self.algorithm.name == "distill" and self.teacher_of(path)
+            if has_only_tools and not (self.rewards or f"data.{path}.rewards" in self.reward_lists or is_distilled):
+                raise FieldError(f"data.{path}.rewards", "required, since built-in tools give no reward")
+        return self
+
     @property
     def learns(self) -> bool:
         """Whether the run updates the model's weights."""
@@ -416,6 +426,23 @@ class TrainingSpec(Spec):
         """The same for the engines, which also serve evaluation sets that have a `maxNewTokens` of their own."""
         own_limits = [eval_set.max_new_tokens or 0 for eval_set in self.data.eval or ()]
         return self._episode_tokens(max([self.rollout.max_new_tokens, *own_limits]))
+
+    @property
+    def episodes_run_in_lockstep(self) -> bool:
+        """Whether all episodes take each turn together, which lets a run on CPUs repeat bit for bit."""
+        engines_have_gpus = (self.cluster.rollout or self.cluster.trainer).gpus
+        return not engines_have_gpus and not self.rollout.max_staleness
+
+    @property
+    def players_with_sandboxes(self) -> set[str]:
+        """The keys of those `players` whose episodes may take a sandbox."""
+        if not self.sandbox_pool:
+            return set()
+        return {
+            field
+            for field, player in self.players.items()
+            if isinstance(player, Workflow) or player.kind == "verifiers"
+        }
 
     @property
     def teachers(self) -> set[str]:

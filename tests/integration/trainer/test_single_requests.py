@@ -14,7 +14,7 @@ def generate_singly(router, requests):
     completions = []
     for submission in submissions:
         while (groups := router.take(submission)) is None:
-            router.poll(submissions, seconds=0.02, wait_for_all=False)
+            router.poll(submissions, seconds=0.02)
         completions.append(groups[0][0])
     return completions
 

@@ -6,6 +6,7 @@ Ray is a stand-in: an actor is a plain object, whose calls run at once.
 
 import os
 import tempfile
+import threading
 from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,13 +40,15 @@ class _Result:
 class _Actor:
     def __init__(self, instance):
         self._instance = instance
+        self._lock = threading.Lock()  # An episode worker's thread calls the engine too.
 
     def __getattr__(self, name):
         method = getattr(self._instance, name)
 
         def call(*arguments, **keywords):
             values = [argument.value if isinstance(argument, _Result) else argument for argument in arguments]
-            return _Result(method(*values, **keywords))
+            with self._lock:
+                return _Result(method(*values, **keywords))
 
         return SimpleNamespace(remote=call)
 
@@ -87,6 +90,7 @@ def _without_ray():
     stand_ins = {
         "ray.wait": lambda refs, **_: (list(refs), []),
         "ray.get": lambda refs: [ref.value for ref in refs] if isinstance(refs, list) else refs.value,
+        "ray.kill": lambda actor: None,
         "ray.util.get_node_ip_address": lambda: "127.0.0.1",
         "nrl_trainer.devices.keep_freed_memory": lambda: None,
     }

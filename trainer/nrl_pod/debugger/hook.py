@@ -34,6 +34,12 @@ def enabled() -> bool:
     return bool(os.environ.get(FOLDER_VARIABLE))
 
 
+def is_paused() -> bool:
+    """Whether a thread of this process waits for a debugger, or is in one."""
+    server = _process.server
+    return bool(server and (server.paused_thread or server.attached))
+
+
 def install(who: str | None = None) -> None:
     """Makes `breakpoint()` call `pause`, here and in child processes.
 

@@ -4,5 +4,6 @@ driver                                  pods
 TrainGroup ───────────────────────────> TrainWorker     one for each rank; holds a training backend
 WeightSynchronizer ───────────────────> both            moves the weights from the first kind to the second
 EngineRouter (in `rollout`) ──────────> EngineWorker    one for each replica; holds an inference engine
+EpisodeWorkerPool (in `rollout`) ─────> EpisodeWorker   runs workflows, and calls the engines itself
 RewardPool, AuxiliaryEngines ─────────> RewardWorker, AuxiliaryModelWorker
 """

@@ -32,6 +32,7 @@ class EngineWorker(Worker):
     """One replica of the engine. It takes one call at a time, and generates between calls too."""
 
     engine_loop: EngineLoop
+    _error: Exception | None = None
 
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         """Loads the pretrained model. `_prepared` is the result of `prepare`, so that this fails if that has."""
@@ -47,10 +48,19 @@ class EngineWorker(Worker):
 
     # Generating
 
-    def exchange(self, new_batches: Mapping[int, Sequence[Request]], seconds: float) -> EngineReport:
-        """Takes new batches of requests, waits up to `seconds` for any batch to finish, and returns those that have."""
-        self.engine_loop.submit(new_batches)
-        finished_batches = self.engine_loop.take_finished(seconds)
+    def exchange(self, new_batches: Mapping[int, Sequence[Request]], seconds: float, client: str) -> EngineReport:
+        """Takes a client's new batches, waits up to `seconds` for one to end, and returns all of its that have.
+
+        After an error it raises that for every client, so that the driver learns of what an episode worker has met.
+        """
+        if self._error:
+            raise self._error
+        try:
+            self.engine_loop.submit(new_batches, client)
+            finished_batches = self.engine_loop.take_finished(seconds, client)
+        except Exception as error:
+            self._error = error
+            raise
         return EngineReport(finished_batches, self.engine_loop.num_completions)
 
     def halt(self) -> None:
@@ -77,6 +87,7 @@ class EngineWorker(Worker):
         self.engine_loop.finish_update(version)
 
     def sleep(self) -> None:
+        self.engine_loop.drain()  # An engine cannot decode while it sleeps.
         self.engine_loop.call(self.engine_loop.engine.sleep)
 
     def wake(self, target: WakeTarget) -> None:

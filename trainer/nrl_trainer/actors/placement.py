@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import ray
@@ -125,6 +125,20 @@ def slots(role: str, pods: Workers, gpus_each: int) -> list[Slot]:
             address = node["NodeManagerAddress"]
             all_slots += [Slot(node["NodeID"], address, index, gpus, threads) for index in range(units // units_each)]
     return all_slots
+
+
+def process_slots(role: str, pods: Workers, *, local: bool) -> list[Slot]:
+    """Returns a slot for each whole core of each of the role's pods. In a local run, a replica is one process."""
+    pod_slots = slots(role, pods, gpus_each=1)
+    return [
+        replace(slot, index=slot.index + core)
+        for slot in pod_slots
+        for core in range(processes_per_pod(pods, local=local))
+    ]
+
+
+def processes_per_pod(pods: Workers, *, local: bool) -> int:
+    return 1 if local else max(1, int(pods.cores))
 
 
 def start_in_slot(actor_class: type[Actor], slot: Slot) -> PlacedActor[Actor]:

@@ -60,9 +60,10 @@ def build_training_batch(
     ref_logprobs = _forward(episodes, "reference", compute_logprobs) if kl.coefficient else None
     values = _forward(episodes, "critic", compute_logprobs) if algorithm.has_critic else None
 
+    limits = [group.limit or limit for group in groups for _ in group.episodes]
     penalties = [
-        filters.overlong_penalty(limit.length(episode), limit.tokens, algorithm.overlong_penalty)
-        for episode in episodes
+        filters.overlong_penalty(episode_limit.length(episode), episode_limit.tokens, algorithm.overlong_penalty)
+        for episode, episode_limit in zip(episodes, limits, strict=True)
     ]
     metrics = {"equalRewardShare": _equal_reward_share(groups, algorithm)}
     if algorithm.overlong_penalty.share:

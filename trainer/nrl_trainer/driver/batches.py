@@ -5,7 +5,7 @@ Nothing here changes the training state, so a stop may come at any time.
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nrl_api.schema.base import Json
 from nrl_trainer.checkpointing.train_state import TrainState
@@ -131,6 +131,9 @@ class BatchBuilder:
         if self._spec.algorithm.sampling != "all" and len(self._kept) < self._batch_size:
             log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(self._kept), self._rounds)
         groups = (self._kept or self._drawn)[: self._batch_size]
+        groups = [
+            replace(group, limit=group.limit or self._inputs.length_limit(group.prompt.field)) for group in groups
+        ]
         examples = self._expert_examples(groups)
         curriculum = self._curriculum.state if self._curriculum else None
         return Batch(self.cursor, groups, examples, self._metrics(), self._generated, self._drawn, curriculum)

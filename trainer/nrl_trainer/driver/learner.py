@@ -84,7 +84,9 @@ class Learner:
             update = self.supervised_update(examples, lr)
         else:
             # A group from a buffer has the limit of the run that sampled it.
-            learner = replace(self, length_limit=groups[0].limit or self.length_limit)
+            stored_limits = [group.limit for group in groups if group.limit and self.spec.mode == "learn"]
+            limit = max(stored_limits, key=lambda stored: stored.tokens, default=self.length_limit)
+            learner = replace(self, length_limit=limit)
             policy_lr = None if step <= critic_only_steps else lr
             return learner._policy_gradient_step(groups, examples, state.step, policy_lr)
         return StepResult(_mean_metrics([update], lr), self._count_applied([update], "policy"))

@@ -120,8 +120,7 @@ class Run:
         """Keeps the next step's groups for other runs, if the run has a buffer."""
         if self.inputs.buffer and self.spec.mode != "learn" and batch.groups:
             with stopwatch.phase("buffer"):
-                groups = [replace(group, limit=self.inputs.length_limit) for group in batch.groups]
-                self.inputs.buffer.put(self.step + 1, groups)
+                self.inputs.buffer.put(self.step + 1, batch.groups)
 
     def learn(self, batch: Batch, stopwatch: Stopwatch) -> StepResult:
         """Trains on the batch, if the run learns. A stop aborts a step that would not end within the grace period."""
@@ -182,6 +181,9 @@ class Run:
         num_gpus = throughput.gpu_count(self.spec, len(self.rollouts.engines) if self.rollouts else 0)
         metrics["tokensPerSecondPerGpu"] = metrics["tokens"] / metrics["stepSeconds"] / num_gpus
         metrics |= self._gpu_metrics.take()
+        num_replays = self.rollouts.take_replays() if self.rollouts else 0
+        if num_replays or definitions.reports_replays(self.spec):
+            metrics["replays"] = num_replays
         if not self.spec.has_training_rewards:
             metrics = definitions.without_rewards(metrics)
         self.metrics_writer.add(self.step, metrics, definitions.sample_records(batch.groups, self.spec))

@@ -22,6 +22,7 @@ from nrl_trainer.checkpointing import export
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
 from nrl_trainer.checkpointing.restore import restore_newest_intact
 from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.driver import sampling
 from nrl_trainer.driver.learner import Learner
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
@@ -35,8 +36,6 @@ from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming import experiment, resume_points, run_record
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import Sampler
-from nrl_trainer.rollout.single_turn import SingleTurnSampler
-from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
 from nrl_trainer.stored_rollouts.writer import RolloutWriter
 
 _CODE_POLL_SECONDS = 0.1
@@ -70,18 +69,23 @@ def start_run(
     training_began = threading.Event()
     relay = _relay_downloads(channel, watchdog, training_began) if pods_fetch_models(job_config) else None
     parts = {"the trainer": spec.has_train_workers, "the engines": spec.has_engines}
+    sandboxes = sampling.start_sandboxes(job_config)
     reporter.set_message(f"Loading the model into {' and '.join(name for name, exists in parts.items() if exists)}")
     while not node_agents.has_code():
         time.sleep(_CODE_POLL_SECONDS)
+    episode_workers = sampling.start_episode_workers(job_config, inputs, sandboxes, node_agents)
     train_group, engines = start_workers(job_config, inputs.model, inputs.critic, root_cause_finder, relay)
     rollouts = None
     teachers = None
     if engines or spec.auxiliary_models:
-        models = reward_actors.start(job_config, inputs.scorer, node_agents, reporter.set_message, relay)
+        models = reward_actors.start(
+            job_config, inputs.scorer, node_agents, reporter.set_message, relay, sandboxes=sandboxes
+        )
         if spec.teachers:
             teachers = Teachers(spec, models, inputs.model.vocab_size)
     if engines:
-        rollouts = _rollout_manager(inputs, engines, reporter)
+        sampler = sampling.make_sampler(inputs, engines.router, episode_workers, reporter.set_message)
+        rollouts = _rollout_manager(inputs, engines, sampler, reporter)
     learner = _learner(inputs, train_group) if train_group else None
 
     resume_point = None
@@ -150,16 +154,11 @@ def _relay_downloads(channel: Channel, watchdog: Watchdog, training_began: threa
     return download_relay.start(ray.util.get_node_ip_address(), on_download)
 
 
-def _rollout_manager(inputs: RunInputs, engines: RolloutEngines, reporter: Reporter) -> RolloutManager:
-    spec = inputs.spec
-    model = inputs.model
-    sampler: Sampler
-    if inputs.workflow:
-        sampler = EpisodeScheduler(inputs.workflow, spec, engines.router, inputs.data.chat, model.max_length)
-    else:
-        sampler = SingleTurnSampler(engines.router, model.tokenizer, spec.data.reply_prefix, model.stop_tokens)
+def _rollout_manager(
+    inputs: RunInputs, engines: RolloutEngines, sampler: Sampler, reporter: Reporter
+) -> RolloutManager:
     return RolloutManager(
-        spec.rollout,
+        inputs.spec.rollout,
         engines.router,
         sampler,
         inputs.scorer,
@@ -173,7 +172,7 @@ def _rollout_manager(inputs: RunInputs, engines: RolloutEngines, reporter: Repor
 def _learner(inputs: RunInputs, train_group: TrainGroup) -> Learner:
     if inputs.spec.algorithm.functions:
         _pickle_project_by_value(inputs.project)
-    return Learner(inputs.spec, inputs.algorithm_fns, train_group, inputs.length_limit, inputs.total_steps)
+    return Learner(inputs.spec, inputs.algorithm_fns, train_group, inputs.longest_length_limit, inputs.total_steps)
 
 
 def _pickle_project_by_value(project: Path) -> None:

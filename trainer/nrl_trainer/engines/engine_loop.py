@@ -36,7 +36,7 @@ class EngineLoop:
         self._thread = ThreadPoolExecutor(1)
         self.engine = self._thread.submit(make_engine).result()
         self.num_completions = 0
-        self._batches: dict[int, _Batch] = {}  # Those that have not been taken.
+        self._batches: dict[tuple[str, int], _Batch] = {}  # Those that have not been taken, by their clients and ids.
         self._batch_of_request: dict[str, _Batch] = {}
         self._is_paused = False
         # Only the engine's thread uses these.
@@ -49,25 +49,32 @@ class EngineLoop:
         """Runs a function in the engine's thread."""
         return self._thread.submit(function, *arguments, **keywords).result()
 
-    def submit(self, batches: Mapping[int, Sequence[Request]]) -> None:
-        """Gives the engine all requests of the batches at once."""
+    def submit(self, batches: Mapping[int, Sequence[Request]], client: str = "") -> None:
+        """Gives the engine all requests of the batches at once. Each `client` has batch ids of its own."""
         requests: dict[str, Request] = {}
         for batch_id, batch_requests in batches.items():
-            by_id = {f"{batch_id}-{index}": request for index, request in enumerate(batch_requests)}
+            by_id = {f"{client}{batch_id}-{index}": request for index, request in enumerate(batch_requests)}
             batch = _Batch(list(by_id))
             batch.finish_if_complete()  # It may be empty.
-            self._batches[batch_id] = batch
+            self._batches[client, batch_id] = batch
             self._batch_of_request.update(dict.fromkeys(by_id, batch))
             requests |= by_id
         if requests:
             self._thread.submit(self.engine.add_requests, requests).result()
             self._thread.submit(self._start_stepping, len(requests))
 
-    def take_finished(self, seconds: float | None) -> dict[int, list[Completion]]:
-        """Waits up to `seconds` for any batch to finish, and returns all that have. It raises the engine's error."""
-        done = wait([batch.result for batch in self._batches.values()], seconds, FIRST_COMPLETED).done
-        finished_ids = [batch_id for batch_id, batch in self._batches.items() if batch.result in done]
-        return {batch_id: self._batches.pop(batch_id).result.result() for batch_id in finished_ids}
+    def take_finished(self, seconds: float | None, client: str = "") -> dict[int, list[Completion]]:
+        """Waits up to `seconds` for a batch of the client's, and returns all that have ended, or raises their error."""
+        results = {batch_id: batch.result for (owner, batch_id), batch in self._batches.items() if owner == client}
+        if seconds != 0:
+            wait(results.values(), seconds, FIRST_COMPLETED)
+        finished_ids = [batch_id for batch_id, result in results.items() if result.done()]
+        return {batch_id: self._batches.pop((client, batch_id)).result.result() for batch_id in finished_ids}
+
+    def drain(self) -> None:
+        """Waits for all batches under way, such as those of a client that was lost, unless the engine is paused."""
+        if not self._is_paused:
+            wait([batch.result for batch in self._batches.values()])
 
     def pause(self) -> None:
         """Stops generating after the current token, until an update has finished."""

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from nrl_api.errors import UserError, suggestion
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import EvalSet
+from nrl_api.spec.environment import Environment
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.experience import Group
 from nrl_trainer.metrics import stopwatch
@@ -54,6 +55,12 @@ def error_metrics(groups: Sequence[Group], sampled: int) -> dict[str, float]:
     """Counts how many of the `sampled` completions are missing from the scored `groups`."""
     errors = sampled - sum(len(group.episodes) for group in groups)
     return {"rewardErrors": errors, "rewardErrorShare": errors / sampled}
+
+
+def reports_replays(spec: TrainingSpec) -> bool:
+    """Whether each step has the metric `replays`. In any other run, only a step that lost an episode worker has."""
+    has_environment = any(isinstance(player, Environment) for player in spec.players.values())
+    return spec.has_engines and bool(spec.sandbox_pool or spec.services or has_environment)
 
 
 def evaluation_metrics(groups: Sequence[Group], rows: int, eval_set: EvalSet, spec: TrainingSpec) -> dict[str, float]:
@@ -150,6 +157,7 @@ def _online_metric_names(spec: TrainingSpec) -> list[str]:
     optional = {
         "staleness": spec.mode == "train",
         "routeMismatchShare": spec.mode == "train" and spec.training.router_replay,
+        "replays": reports_replays(spec),
         "keptShare": algorithm.sampling != "all",
         "skippedRowShare": spec.data.curriculum,
         "maskedShare": algorithm.importance_sampling in ("icepop", "dppo"),

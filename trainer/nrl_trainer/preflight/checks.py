@@ -6,7 +6,7 @@ are used, since any of them may be what is wrong.
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,9 @@ from nrl_trainer.preflight.rewards import RewardChecks
 from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming import experiment, run_record
 from nrl_trainer.rewards.scorer import Scorer
-from nrl_trainer.rollout.workflows.function import WorkflowFn, load_workflow
+from nrl_trainer.rollout.workflow_loading import load_workflow
+from nrl_trainer.rollout.workflows.function import WorkflowFn
+from nrl_trainer.sandboxes.bubblewrap import require_bubblewrap
 
 if TYPE_CHECKING:
     from nrl_trainer.algorithms.registry import AlgorithmFns
@@ -67,7 +69,12 @@ def check_run(
         findings.add(UserError(*code_snapshot.problems))
     image = ImageChecks(spec, findings, local=local)
     rewards = RewardChecks(spec, code_snapshot, image, findings)
-    workflow = check("spec.workflow", lambda: load_workflow(spec.workflow, project, workdir) if spec.workflow else None)
+    loaded = {
+        field: check(f"spec.{field}", partial(load_workflow, spec, field, project, workdir)) for field in spec.players
+    }
+    workflows = {field: workflow for field, workflow in loaded.items() if workflow}
+    if local and spec.sandbox_pool:
+        check("spec.sandbox", require_bubblewrap)
 
     # The storage.
     usable_directory = check("the run directory", lambda: storage.require_usable(directory, name, uid))
@@ -80,7 +87,7 @@ def check_run(
     data_checks = DataChecks(spec, code_snapshot, findings, cache, hub)
     if DATASETS not in image.broken:
         data_checks.read(set_message)
-    _check_columns(spec, data_checks, rewards, workflow, findings)
+    _check_columns(spec, data_checks, rewards, workflows, findings)
 
     # The heavy libraries, and the settings that need them.
     set_message("Checking the libraries")
@@ -145,7 +152,7 @@ def check_run(
     scorer = rewards.build_scorer()
     fingerprints = {
         "data": data.fingerprint,
-        "code": _code_fingerprint(scorer, workflow, algorithm_fns),
+        "code": _code_fingerprint(scorer, workflows.values(), algorithm_fns),
         "model": policy.fingerprint or "",
     }
     if policy.model.commit:
@@ -160,11 +167,11 @@ def check_run(
     return RunInputs(
         spec=spec,
         project=project,
+        workdir=workdir.absolute(),
         model=policy.model,
         critic=(critic or policy).model if trains_critic else None,
         data=data,
         scorer=scorer,
-        workflow=workflow,
         algorithm_fns=algorithm_fns,
         buffer=buffer,
         total_steps=total_steps,
@@ -176,14 +183,18 @@ def check_run(
 
 
 def _check_columns(
-    spec: TrainingSpec, data_checks: DataChecks, rewards: RewardChecks, workflow: WorkflowFn | None, findings: Findings
+    spec: TrainingSpec,
+    data_checks: DataChecks,
+    rewards: RewardChecks,
+    workflows: dict[str, WorkflowFn],
+    findings: Findings,
 ) -> None:
     """Checks that each set of prompts has the columns that the rewards and the workflow take."""
     for field, table in data_checks.tables.items():
         if spec.algorithm.is_online and field not in ("warmUp", "expert"):
             rewards.check_columns(field, table, data_checks.answer_columns[field])
-            if workflow:
-                findings.check("spec.workflow", partial(workflow.require_fit, table.columns))
+            if workflow := workflows.get(spec.player_field(field) or ""):
+                findings.check(f"spec.{workflow.field}", partial(workflow.require_fit, table.columns))
 
 
 def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> "AlgorithmFns":
@@ -198,10 +209,10 @@ def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> "Al
     return algorithm_fns
 
 
-def _code_fingerprint(scorer: Scorer, workflow: WorkflowFn | None, algorithm_fns: "AlgorithmFns") -> str:
+def _code_fingerprint(scorer: Scorer, workflows: Iterable[WorkflowFn], algorithm_fns: "AlgorithmFns") -> str:
     """Returns a digest of the files that define the user's rewards, workflow and algorithm functions."""
     digest = hashlib.sha256(scorer.fingerprint.encode())
-    if workflow:
+    for workflow in workflows:
         digest.update(workflow.source)
     for algorithm_fn in algorithm_fns.user_defined:
         digest.update(user_code.source_of(algorithm_fn.function))

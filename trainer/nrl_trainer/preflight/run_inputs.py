@@ -12,7 +12,6 @@ from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.experience import LengthLimit
 from nrl_trainer.resuming import experiment
 from nrl_trainer.rewards.scorer import Scorer
-from nrl_trainer.rollout.workflows.function import WorkflowFn
 
 if TYPE_CHECKING:  # These import torch, which may be what the preflight finds broken.
     from nrl_trainer.algorithms.registry import AlgorithmFns
@@ -25,11 +24,11 @@ class RunInputs:
 
     spec: TrainingSpec
     project: Path  # The folder that the user's functions are imported from.
+    workdir: Path  # The one that they run in.
     model: "Pretrained"
     critic: "Pretrained | None"  # The model that the critic starts from, if one is trained.
     data: DataSets
     scorer: Scorer
-    workflow: WorkflowFn | None
     algorithm_fns: "AlgorithmFns"
     buffer: ExperienceBuffer | None
     total_steps: int  # Including the warm-up's.
@@ -39,9 +38,14 @@ class RunInputs:
     disk_estimate: MemoryEstimate | None = None
 
     @property
-    def length_limit(self) -> LengthLimit:
-        """The limit on a completion's length, or on the whole conversation's in a workflow or an offline run."""
-        if self.spec.workflow or not self.spec.algorithm.is_online:
+    def longest_length_limit(self) -> LengthLimit:
+        """The highest limit of the data sets that are trained on. Some aggregations divide the loss by it."""
+        fields = [f"mixture[{index}]" for index in range(len(self.spec.data.mixture or ()))] or ["train"]
+        return max(map(self.length_limit, fields), key=lambda limit: limit.tokens)
+
+    def length_limit(self, data_field: str) -> LengthLimit:
+        """Returns a data set's limit on a completion's length, or on a whole conversation's if it has several turns."""
+        if self.spec.player_field(data_field) or not self.spec.algorithm.is_online:
             return LengthLimit(self.model.max_length, True)
         return LengthLimit(self.spec.rollout.max_new_tokens, False)
 

@@ -31,7 +31,8 @@ class PassCriterion:
             require_known_label(eval_set.pass_label, rewards, spec, f"{subject} is none of its rewards")
             labels = [eval_set.pass_label]
         else:
-            labels = _default_labels(rewards, spec)
+            has_episodes = any(owner.workflow or owner.environment for owner in (eval_set, spec))
+            labels = _default_labels(rewards, has_episodes=has_episodes)
         threshold = 1 if eval_set.pass_reward is None else eval_set.pass_reward
         return cls(labels, threshold, only_the_workflow_scores=not rewards)
 
@@ -43,14 +44,14 @@ class PassCriterion:
         return value is not None and value >= self.threshold
 
 
-def _default_labels(rewards: list[Reward], spec: TrainingSpec) -> list[str]:
+def _default_labels(rewards: list[Reward], *, has_episodes: bool) -> list[str]:
     """Returns the labels to test, best first. A reward that only shapes completions is tested if there is no other."""
     by_weight = sorted(rewards, key=lambda reward: -reward.weight)
     if answer_labels := [reward.curve for reward in by_weight if reward.name in ANSWER_REWARDS]:
         return answer_labels
     candidates = [reward for reward in by_weight if not _is_shaping(reward)] or by_weight[:1]
     labels = [reward.curve for reward in candidates]
-    return [SCORE, *labels] if spec.workflow else labels
+    return [SCORE, *labels] if has_episodes else labels
 
 
 def _is_shaping(reward: Reward) -> bool:
@@ -62,5 +63,5 @@ def require_known_label(label: str, rewards: list[Reward], spec: TrainingSpec, p
     """Refuses a label that cannot occur. The keys that a function or a workflow returns are not known yet."""
     reward_labels = [reward.curve for reward in rewards]
     function_prefixes = tuple(f"{reward.curve}." for reward in rewards if reward.name not in BUILT_IN)
-    if not (label in reward_labels or label.startswith(function_prefixes) or spec.workflow):
+    if not (label in reward_labels or label.startswith(function_prefixes) or spec.players):
         raise UserError(f"{problem}; {suggestion(label, reward_labels)}")

@@ -49,6 +49,7 @@ class RolloutManager:
         self._set_message = set_message
         self._engines_are_offloaded = bool(weight_sync and weight_sync.offloads)
         self._is_waiting_for_pod = False
+        self._num_replays = 0
         self.weight_version = -1  # That of the engines, or -1 before the first sync.
         self.is_syncing = False  # It stays true after a sync that failed.
         # Whether the trainer is off the GPUs while the engines generate, so that it cannot even save.
@@ -78,6 +79,7 @@ class RolloutManager:
     def poll(self, request: RolloutRequest, version: int) -> RolloutProgress:
         """Waits a fraction of a second for a request's groups. `version` is that of the trainer's weights."""
         progress = self._sampler.poll(request)
+        self._num_replays += progress.num_replays
         episodes = [episode for group in progress.groups or () for episode in group.episodes]
         oldest_version = min((episode.weight_version for episode in episodes), default=version)
         if version - oldest_version > request.max_staleness:
@@ -88,6 +90,12 @@ class RolloutManager:
         """Returns the groups with their rewards. A reward that draws random numbers gets the same after a resume."""
         seed = derive_seed(*request.seed, "rewards") % 2**32
         return self._scorer.score(groups, at_least=request.min_group_size, seed=seed, state=trainer_state)
+
+    def take_replays(self) -> int:
+        """Returns how often a fault of the infrastructure had an episode or a reward redone, since the last call."""
+        num_replays = self._num_replays + self._scorer.take_replays()
+        self._num_replays = 0
+        return num_replays
 
     def replace_lost_engines(self, version: int) -> None:
         """Looks after the rollout pods while requests are under way.

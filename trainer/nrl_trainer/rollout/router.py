@@ -6,6 +6,8 @@ A group, which is the requests for one prompt, always stays on one engine. An en
 returns it complete, so that what a completion was batched with does not depend on timing.
 """
 
+import math
+import secrets
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +23,8 @@ from nrl_trainer.actors.engine_worker import EngineReport, EngineWorker
 from nrl_trainer.samples import Completion, Request
 
 RequestGroup = Sequence[Request]
+_CHECK_SECONDS = 0.5
+_MAX_REMEMBERED_GROUPS = 2**15  # More than can have episodes under way.
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,19 @@ class _Submission:
 
 @dataclass(eq=False)
 class _EngineState:
-    """What is under way between the driver and one engine."""
+    """What is under way between this router and one engine."""
 
     engine: Handle[EngineWorker]
     batches: dict[int, _Batch] = field(default_factory=dict)  # The unfinished ones, by their ids.
     unsent: list[int] = field(default_factory=list)  # The ids of those that it has yet to get.
     calls: list[Ref[EngineReport]] = field(default_factory=list)
     num_completions: int = 0  # As of its last report.
+    # The engine keeps apart the batches of each router, and those of a router that has lost it and got it back.
+    client: str = field(default_factory=lambda: f"{secrets.token_hex(8)}-")
+
+    def exchange(self, seconds: float) -> None:
+        """Begins a call that sends the engine its new batches."""
+        self.calls.append(remote(self.engine, EngineWorker.exchange, self.take_unsent(), seconds, self.client))
 
     def take_unsent(self) -> dict[int, list[Request]]:
         batches = {
@@ -69,6 +79,8 @@ class EngineRouter:
         self._unassigned: list[_Batch] = []
         self._submission_ids = count()
         self._batch_ids = count()
+        self._engine_of_group: dict[int, _EngineState] = {}  # By `Request.group`, the least recently used first.
+        self._checked_at = -math.inf
 
     @property
     def engines(self) -> list[Handle[EngineWorker]]:
@@ -87,11 +99,20 @@ class EngineRouter:
                 self._unassigned += state.batches.values()
         self._states = [state for state in self._states if state.engine is not engine]
 
+    def set_engines(self, engines: Sequence[Handle[EngineWorker]]) -> None:
+        """Uses just these engines from now on. Their handles may be copies of those that it has."""
+        for engine in self.engines:
+            if engine not in engines:
+                self.remove_engine(engine)
+        for engine in engines:
+            if engine not in self.engines:
+                self.add_engine(engine)
+
     def submit(self, groups: Sequence[RequestGroup], rotation: int | None = None) -> int:
         """Queues groups for the next `flush` or `poll`, and returns the id of this submission.
 
-        With a `rotation`, they are balanced over the engines by `spread`. Without one, each goes to the engine that its
-        `Request.group` picks, whose prefix cache has the earlier turns of that conversation.
+        With a `rotation`, they are balanced over the engines by `spread`. Without one, each goes to the engine that had
+        its `Request.group` last, whose prefix cache has the earlier turns of that conversation.
         """
         submission = next(self._submission_ids)
         self._submissions[submission] = _Submission(len(groups))
@@ -103,26 +124,34 @@ class EngineRouter:
         self._assign_batches()
         for state in self._states:
             if state.unsent:
-                state.calls.append(remote(state.engine, EngineWorker.exchange, state.take_unsent(), seconds=0))
+                state.exchange(seconds=0)
 
-    def poll(self, submissions: Collection[int], seconds: float, *, wait_for_all: bool = True) -> bool:
+    def poll(self, submissions: Collection[int], seconds: float) -> bool:
         """Waits up to `seconds` for the engines that work on the submissions. Returns whether any completion ended.
 
-        Without `wait_for_all`, it returns as soon as any engine has answered.
         An engine takes one call at a time, so a new request for it may have to wait for as long.
         """
         self._assign_batches()
         for state in self._states:
             is_awaited = any(batch.submission in submissions for batch in state.batches.values())
             if (is_awaited or state.unsent) and not state.calls:
-                state.calls.append(remote(state.engine, EngineWorker.exchange, state.take_unsent(), seconds))
+                state.exchange(seconds)
         if not self._states:
             time.sleep(seconds)
         state_of_call = {call: state for state in self._states for call in state.calls}
         advanced = False
-        for call in finished(list(state_of_call), seconds, wait_for_all=wait_for_all):
+        for call in finished(list(state_of_call), seconds):
             advanced |= self._receive(state_of_call[call], call)
         return advanced
+
+    def check_engines(self) -> bool:
+        """Looks for failures of engines that others call, without waiting. Returns whether any completion has ended."""
+        if time.monotonic() - self._checked_at >= _CHECK_SECONDS:
+            self._checked_at = time.monotonic()
+            for state in self._states:
+                if not state.calls:
+                    state.exchange(seconds=0)
+        return self.poll((), seconds=0)
 
     def take(self, submission: int) -> list[list[Completion]] | None:
         """Returns a submission's completions, by group, and forgets it. Returns None while some are missing."""
@@ -149,8 +178,17 @@ class EngineRouter:
     def _choose_engines(self, batch: _Batch) -> list[int]:
         first_requests = [group[0] for group in batch.groups.values()]
         if batch.rotation is None:
-            return [request.group % len(self._states) for request in first_requests]
+            return [self._engine_with_prefix(request.group) for request in first_requests]
         return spread([len(request.prompt) for request in first_requests], len(self._states), batch.rotation)
+
+    def _engine_with_prefix(self, group: int) -> int:
+        """Returns the index of a group's engine, which stays the same while other engines come and go."""
+        state = self._engine_of_group.pop(group, None)
+        index = self._states.index(state) if state and state in self._states else group % len(self._states)
+        self._engine_of_group[group] = self._states[index]
+        if len(self._engine_of_group) > _MAX_REMEMBERED_GROUPS:
+            del self._engine_of_group[next(iter(self._engine_of_group))]
+        return index
 
     def _receive(self, state: _EngineState, call: Ref[EngineReport]) -> bool:
         """Takes in the result of a call that has ended, and returns whether the engine has made progress."""

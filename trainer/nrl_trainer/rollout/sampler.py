@@ -33,6 +33,7 @@ class RolloutProgress:
 
     groups: list[Group] | None  # None until all are there. They lack the episodes that failed.
     advanced: bool = True  # Whether any work has ended since the last poll, so that the run is not stalled.
+    num_replays: int = 0  # With the groups: how often an episode began again after a fault of the infrastructure.
 
 
 class Sampler(Protocol):

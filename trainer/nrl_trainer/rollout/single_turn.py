@@ -1,4 +1,4 @@
-"""The sampler of a run without a workflow, in which an episode is one completion of its prompt."""
+"""The sampler for rows without a workflow or an environment, where an episode is one completion of its prompt."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,14 +11,23 @@ from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
 from nrl_trainer.samples import Completion, Request, Sample, derive_seed
 
 _POLL_SECONDS = 0.25
+_SHARED_POLL_SECONDS = 0.02
 
 
 class SingleTurnSampler:
     """Sends all of a request's prompts to the engines at once, and decodes their completions for the rewards."""
 
     def __init__(
-        self, router: EngineRouter, tokenizer: Any, completion_prefix: str | None, stop_tokens: Collection[int]
+        self,
+        router: EngineRouter,
+        tokenizer: Any,
+        completion_prefix: str | None,
+        stop_tokens: Collection[int],
+        *,
+        shares_engines: bool = False,
     ) -> None:
+        """If it `shares_engines` with episode workers, whose calls would wait for its own, it keeps those short."""
+        self._poll_seconds = _SHARED_POLL_SECONDS if shares_engines else _POLL_SECONDS
         self._router = router
         self._decoder = CompletionDecoder(tokenizer, stop_tokens, completion_prefix)
         self._submissions: dict[RolloutRequest, int] = {}
@@ -41,7 +50,7 @@ class SingleTurnSampler:
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:
         submission = self._submissions[request]
-        advanced = self._router.poll([submission], _POLL_SECONDS)
+        advanced = self._router.poll([submission], self._poll_seconds)
         completions = self._router.take(submission)
         if completions is None:
             return RolloutProgress(None, advanced)

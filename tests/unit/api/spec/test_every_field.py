@@ -20,6 +20,8 @@ from tests.support.common import CHECKOUT, EXAMPLES, PROGRAM, manifest, spec, wr
 NODES = {path: node for path, node, _ in openapi.fields(openapi.schema_of(Spec))}
 FIELDS = [path for path, node in NODES.items() if "properties" not in node.get("items", node)]
 
+POD_KEYS = {"nodeSelector", "tolerations[]", "podTemplate", "env[]"}  # Their sections' other fields stand for them.
+
 # The longest entry that a field begins with counts. The run must have all the parts that the entry names.
 USED_BY = {
     "pods": "cluster storage retries deadlines code env envFrom mounts image profile queue priority services project "
@@ -116,6 +118,7 @@ COMPANIONS = {
     "rollout.weightSync.everySteps": {"rollout": {"maxStaleness": 2}},
     "rollout.quantization": {"cluster": {"trainer": {"gpus": 1}}},
     "workflow": {"workflow": {"name": "tasks:solve"}},
+    "workflow.tools": {},
     "evaluation.everySteps": {"data": {"eval": [SET]}},
     "resumeFrom": {"resumeFrom": {"path": "/workspace/run"}},
     "resume.rewind": {"resume": {"rewind": {"step": 1}}},
@@ -130,8 +133,12 @@ ITEMS = {
     "auxiliaryModels": JUDGE,
     "rewards": {"name": "own:reward"},
 }
+GENERATED = {"path": "own:row", "rows": 4}
+ENVIRONMENT = {"kind": "verifiers", "name": "quiz"}
+ENVIRONMENT_OF = {"port": {"kind": "openenv", "image": "quiz"}}
 REWARD_OF = {"pattern": "regex", "ignoreCase": "exact", "thinkTag": "format", "answerTag": "format"}
 REWARD_OF |= {"targetTokens": "length", "model": "judge", "prompt": "judge", "maxScore": "judge"}
+QUANTITIES = {"cpu": "2", "memory": "3Gi", "disk": "3Gi", "maxOutput": "2Mi"}
 VALUES = {
     "data.overlong": "fail",
     "algorithm.clip.dual": 3,
@@ -143,6 +150,7 @@ VALUES = {
     "training.parallelism": 2,
     "rollout.weightSync.bucketSize": "1Mi",
     "rollout.maxStoredSize": "1Mi",
+    "sandbox.folders": ["/app"],
     "monitors.wandb.url": "https://example.com",
     "monitors.mlflow.url": "https://example.com",
     "algorithm.name": "rloo",
@@ -174,7 +182,7 @@ def other_value(node):
 
 def changes_for(field):
     """A change to a spec that gives the field another value, along with all that it needs."""
-    value = entry(VALUES, field) or other_value(NODES[field])
+    value = entry(VALUES, field) or QUANTITIES.get(field.rpartition(".")[2]) or other_value(NODES[field])
     keys = field.split(".")
     companions = entry(COMPANIONS, field) or {}
     for depth in reversed(range(len(keys))):
@@ -182,6 +190,12 @@ def changes_for(field):
         if key == "rewards" and (kind := REWARD_OF.get(keys[-1])):
             value = {"name": kind, **({"prompt": "{reply}"} if kind == "judge" else {}), **value}
             companions = merge(companions, {"auxiliaryModels": [JUDGE]} if kind == "judge" else {})
+        if key == "environment":
+            value = ENVIRONMENT_OF.get(keys[-1], ENVIRONMENT) | value
+        if key == "workflow" and depth and keys[-1] != "tools":
+            value = {"name": "tasks:solve"} | value
+        if keys[-1] in ("rows", "firstRow") and key in ("train", "mixture", "eval", "warmUp", "expert"):
+            value = GENERATED | value
         if key != keys[depth]:
             value = [ITEMS["rewards" if key == "rewards" else ".".join([*keys[:depth], key])] | value]
         value = {key: value}
@@ -208,7 +222,9 @@ def test_every_field_has_a_part_that_uses_it():
     assert [key for key in NEEDS if key not in NODES] == []
 
 
-@pytest.mark.parametrize("field", [field for field in FIELDS if entry(NEEDS, field) != {"pods"}])
+@pytest.mark.parametrize(
+    "field", [field for field in FIELDS if entry(NEEDS, field) != {"pods"} and not POD_KEYS & set(field.split("."))]
+)
 def test_a_field_is_accepted_in_silence_only_by_a_run_that_uses_it(field):
     silent = {name for name, (base, _) in RUNS.items() if is_accepted_in_silence(base, field)}
     users = {name for name, (_, parts) in RUNS.items() if entry(NEEDS, field) <= set(parts.split())}

@@ -110,7 +110,7 @@ class Driver:
             FakeWatchdog(),
             state,
             rollouts=rollouts,
-            learner=Learner(spec, inputs.algorithm_fns, train_group, inputs.length_limit, inputs.total_steps),
+            learner=Learner(spec, inputs.algorithm_fns, train_group, inputs.longest_length_limit, inputs.total_steps),
             checkpointer=Checkpointer(
                 spec.checkpoints, 1, directory, writer, train_group, Mock(), self.channel, state.step
             ),

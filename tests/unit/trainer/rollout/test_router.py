@@ -54,7 +54,7 @@ def call_here(actor, method, *arguments, **keywords):
 def without_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(router_module, "remote", call_here)
-        patch.setattr(router_module, "finished", lambda calls, seconds, wait_for_all: calls)
+        patch.setattr(router_module, "finished", lambda calls, seconds: calls)
         patch.setattr(router_module, "result_of", Future.result)
         yield
 
@@ -123,3 +123,31 @@ def test_a_paused_engine_shows_no_progress_and_requests_wait_for_a_new_one():
     router.add_engine(new_worker())
     assert router.poll([submission], seconds=1)
     assert wait_for_tokens(router, submission) == [[0, 1]]
+
+
+def test_a_conversation_keeps_its_engine_while_others_come_and_go():
+    workers = [new_worker(), new_worker()]
+    router = EngineRouter(workers, replaceable=True)
+    for turn, engines in enumerate([workers, [*workers, new_worker()], [workers[1], new_worker()]]):
+        router.set_engines(engines)
+        wait_for_tokens(router, router.submit([[Request([1], turn, group=3)]]))
+    assert seeds_of(workers[1].engine_loop.engine.added) == [[0], [1], [2]]
+
+
+def test_routers_that_share_an_engine_each_get_their_own_completions():
+    worker = new_worker()
+    routers = [EngineRouter([worker]), EngineRouter([worker])]
+    submissions = [router.submit([[Request([1], seed)]]) for seed, router in enumerate(routers)]
+    for router in routers:
+        router.flush()
+    assert list(map(wait_for_tokens, routers, submissions)) == [[[0]], [[1]]]
+
+
+def test_the_driver_finds_a_failure_that_only_an_episode_worker_has_met():
+    worker = new_worker()
+    worker.engine_loop.engine.steps_until_death = 0
+    episode_router = EngineRouter([worker], replaceable=True)
+    episode_router.poll([episode_router.submit(request_groups([1]))], seconds=1)
+    assert episode_router.engines == []
+    with pytest.raises(RayActorError):
+        EngineRouter([worker]).check_engines()

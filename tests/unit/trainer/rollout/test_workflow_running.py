@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,7 @@ from e2e.cluster.shell import until
 from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.workflow import Workflow
-from nrl_trainer.rollout.workflows.function import load_workflow
-from tests.support.common import CHECKOUT
+from nrl_trainer.rollout.workflows.function import load_user_workflow
 from tests.support.trainer.workflow_bench import END, ON_GPUS, WorkflowBench, wait_for_groups
 
 
@@ -39,19 +37,20 @@ def test_a_function_that_does_not_fit_is_refused(tmp_path, monkeypatch, source, 
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / f"{tmp_path.name}.py").write_text(source)
     with pytest.raises(UserError, match=words):
-        load_workflow(Workflow(name=f"{tmp_path.name}:solve", args=args), tmp_path, tmp_path).require_fit(["answer"])
+        load_user_workflow(Workflow(name=f"{tmp_path.name}:solve", args=args), tmp_path, tmp_path).require_fit(
+            ["answer"]
+        )
 
 
-def test_it_gets_its_own_copy_of_the_row_and_runs_in_its_folder():
+def test_it_gets_its_own_copy_of_the_row():
     def solve(episode, row, notes, prompt, level):
         notes.append(episode.chat())
-        assert (prompt, notes, Path.cwd()) == (f"question {row}", ["fine"], CHECKOUT / "tests/support/trainer")
+        assert (prompt, notes) == (f"question {row}", ["fine"])
         return {"row": row, "level": level}
 
-    before = Path.cwd()
     groups = WorkflowBench(solve, args={"level": 0.5}).groups(rows=2, size=2)
     assert [group.rewards for group in groups] == [[0.5, 0.5], [1.5, 1.5]]
-    assert (groups[1].episodes[0].parts, Path.cwd()) == ({"row": 1, "level": 0.5}, before)
+    assert groups[1].episodes[0].parts == {"row": 1, "level": 0.5}
 
 
 def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
@@ -121,7 +120,7 @@ def test_on_gpus_no_episode_waits_for_another():
     assert sizes(bench.groups(rows=3)) == [1, 1, 1]
 
 
-def test_a_later_request_has_a_turn_with_the_engines_while_the_trainer_learns():
+def test_a_later_request_takes_all_its_turns_while_the_trainer_learns():
     def solve(episode, row):
         for _ in range(1 + 50 * row):
             episode.chat([{"role": "user", "content": "hi"}])
@@ -133,7 +132,7 @@ def test_a_later_request_has_a_turn_with_the_engines_while_the_trainer_learns():
         sampler.submit(first)
         sampler.submit(second)
         assert sizes(wait_for_groups(sampler, first)) == [1]
-        assert bench.engines.owed
+        until("the turns that nobody polls for", lambda: len(bench.engines.requests) == 1 + 1 + 51, 10, every=0.01)
         assert [len(group.episodes[0].samples) for group in wait_for_groups(sampler, second)] == [1, 51]
 
 
@@ -161,7 +160,7 @@ def test_past_half_of_a_request_the_run_fails_with_the_error():
     assert sizes(WorkflowBench(solve).groups(rows=2, size=2)) == [2, 0]
     with pytest.raises(RetryableError, match="failed on 2 of 3 episodes: ZeroDivisionError") as failure:
         WorkflowBench(solve).groups(rows=3)
-    assert isinstance(failure.value.__cause__, ZeroDivisionError)
+    assert "return len(episode.chat()) / (row == 0)" in str(failure.value.__cause__)
 
 
 @pytest.mark.parametrize(("changes", "is_async"), [(None, False), (ON_GPUS, True)])

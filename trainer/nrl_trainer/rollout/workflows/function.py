@@ -1,4 +1,4 @@
-"""The user's function: what it takes, and what it may return."""
+"""The function that runs an episode: what it takes, and what it may return."""
 
 import copy
 import inspect
@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.schema.string_types import CurveName
+from nrl_api.spec.environment import Environment
 from nrl_api.spec.workflow import Workflow
 from nrl_trainer import user_code
 from nrl_trainer.experience import Prompt
@@ -25,12 +26,16 @@ _Parameter = inspect.Parameter
 
 @dataclass(frozen=True)
 class WorkflowFn:
-    """The function that `spec.workflow` names."""
+    """The function of a workflow or an environment: the user's own, or one of nrl's."""
 
-    workflow: Workflow
+    workflow: Workflow | Environment
     function: Callable[..., Any]
-    workdir: Path
-    source: bytes  # For the run's fingerprint.
+    field: str = "workflow"  # Its key in `Spec.players`.
+    source: bytes = b""  # The user's, for the run's fingerprint.
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return (self.workflow.args or {}) if isinstance(self.workflow, Workflow) else {}
 
     @property
     def is_async(self) -> bool:
@@ -38,19 +43,19 @@ class WorkflowFn:
 
     def require_fit(self, columns: list[str]) -> None:
         """Refuses a function that takes something which neither the data's columns nor `args` have."""
-        args = self.workflow.args or {}
-        name = self.workflow.name
+        args = self.args
+        field = f"spec.{self.field}"
         offered = [*columns, "prompt", *args]
         problems = [
-            f"spec.workflow.args.{key}: the data has a column of that name too; rename one of them"
+            f"{field}.args.{key}: the data has a column of that name too; rename one of them"
             for key in args
             if key in (*columns, "prompt")
         ]
         for parameter in user_code.required_parameters(partial(self.function, None)):
             if parameter.name not in offered:
                 problems.append(
-                    f"spec.workflow.name: {name} takes {parameter.name}, which is neither a column of the data nor "
-                    f"in spec.workflow.args; {suggestion(parameter.name, offered)}"
+                    f"{field}: {title_of(self.workflow)} takes {parameter.name}, which is neither a column of the data "
+                    f"nor in {field}.args; {suggestion(parameter.name, offered)}"
                 )
         if problems:
             raise UserError(*map(one_line, problems))
@@ -58,7 +63,7 @@ class WorkflowFn:
     def bind(self, session: object, prompt: Prompt) -> Callable[[], Any]:
         """Returns the call for one episode. Its arguments are copies, which it is free to change."""
         session_parameter = next(iter(inspect.signature(self.function).parameters))
-        offered = prompt.columns | {"prompt": prompt.content} | (self.workflow.args or {})
+        offered = prompt.columns | {"prompt": prompt.content} | self.args
         offered.pop(session_parameter, None)
         return partial(self.function, session, **copy.deepcopy(user_code.accepted_arguments(self.function, offered)))
 
@@ -93,11 +98,18 @@ class WorkflowFn:
         return math.fsum(numbers), dict(zip(names, numbers, strict=False))
 
 
-def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowFn:
-    """Imports the workflow from `project`, and checks its signature. It runs in `workdir`."""
+def title_of(workflow: Workflow | Environment) -> str:
+    """Returns what messages call a workflow or an environment."""
+    if isinstance(workflow, Environment):
+        return f"the {workflow.kind} environment"
+    return f"the workflow {workflow.name}" if workflow.name else "the workflow"
+
+
+def load_user_workflow(workflow: Workflow, project: Path, workdir: Path, spec_field: str = "workflow") -> WorkflowFn:
+    """Imports the workflow from `project`, in `workdir`, and checks its signature."""
+    assert workflow.name, "one without a name has built-in tools"
     project = project.absolute()
-    workdir = workdir.absolute()
-    field = f"spec.workflow.name: {workflow.name}"
+    field = f"spec.{spec_field}.name: {workflow.name}"
     with chdir(workdir):
         function = user_code.load(workflow.name, project, field)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -115,7 +127,7 @@ def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowF
     for key in args:
         if key not in taken:
             advice = suggestion(key, names) if names else "remove it"
-            problems.append(one_line(f"spec.workflow.args.{key}: {workflow.name} does not take it; {advice}"))
+            problems.append(one_line(f"spec.{spec_field}.args.{key}: {workflow.name} does not take it; {advice}"))
     if problems:
         raise UserError(*problems)
-    return WorkflowFn(workflow, function, workdir, user_code.source_of(function))
+    return WorkflowFn(workflow, function, spec_field, user_code.source_of(function))

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nrl_trainer.infrastructure import InfrastructureFault
 from nrl_trainer.rollout.workflows.request_queue import EpisodeAborted
 
 
@@ -39,7 +40,7 @@ def run_in_thread(function: Callable[[], Any]) -> RunningCall:
         return traceback.extract_stack(frame) if frame else []
 
     def interrupt() -> None:
-        """Raises at the thread's next line of Python, or an endless loop would slow the driver for good."""
+        """Raises at the thread's next line of Python, or an endless loop would slow the worker for good."""
         if not outcome.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(EpisodeAborted)
@@ -92,9 +93,9 @@ def _new_outcome() -> Future[Any]:
     return outcome
 
 
-def _as_exception(error: BaseException) -> Exception:
+def _as_exception(error: BaseException) -> Exception | InfrastructureFault:
     """Wraps an error such as SystemExit, which must end only the user's function."""
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+    if isinstance(error, Exception | InfrastructureFault) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(f"it raised {error!r}")
     wrapped.__cause__ = error

@@ -1,4 +1,4 @@
-"""Plain Python functions as the model's tools. Whatever goes wrong in a call goes back to the model as text."""
+"""Plain Python functions as the model's tools. A call's result, or its own error, goes back to the model as text."""
 
 import json
 from collections.abc import Callable, Sequence

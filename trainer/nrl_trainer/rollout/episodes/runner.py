@@ -1,63 +1,68 @@
-"""One episode, through all of its tries, as the main thread sees it."""
+"""One episode, through all of its tries, as its worker's scheduling thread sees it."""
 
 import traceback
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Episode
-from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.infrastructure import InfrastructureFault
+from nrl_trainer.rollout.episodes.messages import EpisodeError, EpisodeResult, EpisodeTask
 from nrl_trainer.rollout.workflows.context import WorkflowContext
-from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, RequestQueue
+from nrl_trainer.rollout.workflows.episode_try import ServiceTimeout
+from nrl_trainer.rollout.workflows.request_queue import ChatResponse, TurnRequest
 from nrl_trainer.rollout.workflows.transcript import Transcript, Turn
 from nrl_trainer.samples import Completion, Request, derive_seed
 
 # A workflow that is out of room or of turns gets so many empty responses, so that it can still come to its reward.
 _MAX_EMPTY_RESPONSES = 100
+# The wait before each replay. Together they last about as long as it takes to replace a pod on a new node.
+_REPLAY_DELAY_SECONDS = (0, 0, 1, 2, 4, 8, 15, 30, 30, 30, 60, 60)
 
 
 class EpisodeRunner:
     """Serves one episode's chat requests, one at a time. It does not end while an engine owes it a completion."""
 
-    def __init__(self, context: WorkflowContext, rollout_request: RolloutRequest, row: int, number: int) -> None:
-        self.row = row
-        self.number = number  # Within the row's group.
-        self.prompt = rollout_request.prompts[row]
+    def __init__(self, context: WorkflowContext, task: EpisodeTask) -> None:
         self.request: Request | None = None  # The one that it needs an engine for.
-        self.episode: Episode | None = None  # Set if it has ended well.
-        self.errors: list[Exception] = []  # One for each try that failed.
-        self.is_over = False
+        self.result: EpisodeResult | None = None  # Set once it is over.
+        self.last_error: BaseException | None = None
         self._context = context
-        self._rollout_request = rollout_request
-        self._workflow = context.workflow_fn.workflow
-        self._seed = (*rollout_request.seed, row, number)
+        self._task = task
+        self._workflow_fn = context.workflow_fns[task.workflow_field]
+        self._limits = self._workflow_fn.workflow
+        self._errors: list[EpisodeError] = []
+        self._faults: list[str] = []
+        self._replay_at: float | None = None
+        self._service_has_timed_out = False
         # By turn. A retry that asks the same needs no engine, and so does not change what others are batched with.
         self._generated: dict[int, tuple[Request, Completion]] = {}
         self._start_try()
 
-    def _start_try(self) -> None:
-        context = self._context
-        self._queue = RequestQueue(context.wakeup)
-        self._transcript = Transcript(
-            context.turn_tokenizer, self.prompt, context.chat.messages_of(self.prompt.content)
-        )
-        self._turn: Turn | None = None
-        self._num_empty_responses = 0
-        self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.
-        self._timed_until = CLOCK.now()
-        self._call = context.start(self._queue, self.prompt, derive_seed(*self._seed, "random"))
+    @property
+    def is_timed(self) -> bool:
+        """Whether it is sure to go on within a limited time. A wait for an engine or a sandbox has no limit."""
+        return not (self.request or self._try.is_waiting)
 
     def poll(self) -> None:
         """Takes up the workflow's next request, its end or its time-out."""
-        if self.request or self.is_over:
+        if self.request or self.result:
             return
-        pending = self._queue.peek()
+        if self._replay_at is not None:
+            if CLOCK.now() >= self._replay_at:
+                self._start_try()
+            return
+        pending = self._try.queue.peek()
         now = max(self._timed_until, pending.made_at) if pending else CLOCK.now()
-        self._workflow_seconds += now - self._timed_until
+        if not self._try.is_waiting:
+            self._workflow_seconds += now - self._timed_until
         self._timed_until = now
-        if self._call.outcome.done():
+        has_ended = self._call.outcome.done()  # Before `failure` is read, which is set before the call ends.
+        if self._try.failure:
+            self._end_try(self._try.failure)
+        elif has_ended:
             error = self._call.outcome.exception()
-            self._end_try(error if isinstance(error, Exception) else None)
-        elif self._workflow_seconds > self._workflow.timeout_seconds:
+            self._end_try(error and (self._try.fault_in(error) or error))
+        elif self._workflow_seconds > self._limits.timeout_seconds:
             self._end_try(self._timeout_error())
         elif pending and self._num_empty_responses >= _MAX_EMPTY_RESPONSES:
             self._end_try(None)
@@ -72,18 +77,32 @@ class EpisodeRunner:
         self.request = None
         self._timed_until = CLOCK.now()
         # A completion that nobody waits for any more had no effect, and is not learned.
-        if response := self._queue.pop():
+        if response := self._try.queue.pop():
             response.set_result(self._transcript.record(self._turn, completion))
 
     def abort(self) -> None:
-        """Ends the user's code of the current try."""
-        was_waiting = self._queue.close()
+        """Ends the user's code of the current try, and gives back its sandbox."""
+        was_waiting = self._try.queue.close()
         if not was_waiting:
             self._call.interrupt()
-        self._context.revoke_key(self._queue)
+        self._context.revoke_key(self._try.queue)
+        self._try.release_sandbox()
 
-    def _prepare_request(self, chat_request: ChatRequest) -> None:
+    def _start_try(self) -> None:
+        context = self._context
+        prompt = self._task.prompt
+        self._replay_at = None
+        self._try = context.new_try(prompt, timeouts_are_results=self._service_has_timed_out)
+        self._transcript = Transcript(context.turn_tokenizer, prompt, context.chat.messages_of(prompt.content))
+        self._turn: Turn | None = None
+        self._num_empty_responses = 0
+        self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.
+        self._timed_until = CLOCK.now()
+        self._call = context.start(self._workflow_fn, self._try, prompt, derive_seed(*self._task.seed, "random"))
+
+    def _prepare_request(self, chat_request: TurnRequest) -> None:
         """Sets `request`, unless the chat request can be answered without an engine."""
+        task = self._task
         turn_number = self._transcript.num_turns
         try:
             turn = self._transcript.prepare(chat_request)
@@ -91,21 +110,20 @@ class EpisodeRunner:
             self._respond(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
             return
         self._turn = turn
-        if turn_number >= self._workflow.max_turns or len(turn.tokens) >= self._context.max_length:
-            self._queue.truncated = True
+        if turn_number >= self._limits.max_turns or len(turn.tokens) >= self._context.max_length:
+            self._try.queue.truncated = True
             self._num_empty_responses += 1
             self._respond(ChatResponse(truncated=True, prompt_tokens=len(turn.tokens)))
             return
-        max_new_tokens = self._rollout_request.max_new_tokens or self._context.spec.rollout.max_new_tokens
         self.request = Request(
             turn.tokens,
-            derive_seed(*self._seed, turn_number),
-            group=self._rollout_request.rotation + self.row,
-            temperature=self._rollout_request.temperature,
-            max_tokens=min(chat_request.max_tokens or max_new_tokens, max_new_tokens),
+            derive_seed(*task.seed, turn_number),
+            group=task.group,
+            temperature=task.temperature,
+            max_tokens=min(chat_request.max_tokens or task.max_new_tokens, task.max_new_tokens),
             stop=chat_request.stop,
             images=turn.images,
-            eval_filter=self._rollout_request.eval_filter,
+            eval_filter=task.eval_filter,
         )
         if turn_number in self._generated:
             earlier_request, completion = self._generated[turn_number]
@@ -116,30 +134,37 @@ class EpisodeRunner:
     def _respond(self, outcome: ChatResponse | UserError) -> None:
         """Answers the pending chat request without an engine."""
         self._timed_until = CLOCK.now()
-        if response := self._queue.pop():
+        if response := self._try.queue.pop():
             if isinstance(outcome, UserError):
                 response.set_exception(outcome)
             else:
                 response.set_result(outcome)
         self._context.wakeup.set()
 
-    def _end_try(self, error: Exception | None) -> None:
-        """Ends the episode, or starts another try if this one failed and `workflow.retries` allows it."""
+    def _end_try(self, error: BaseException | None) -> None:
+        """Ends the episode, or has it tried again: after a fault of the infrastructure, or by `workflow.retries`."""
         outcome = self._call.outcome
         returned = outcome.result() if outcome.done() and not outcome.exception() else None
         self.abort()
         if not error:
             try:
-                self.episode = self._build_episode(returned)
+                self.result = EpisodeResult(self._build_episode(returned), self._errors, self._faults)
+                return
             except (UserError, ValueError) as invalid:
                 error = invalid
-        if error:
-            self.errors.append(error)
-        if error and len(self.errors) <= self._workflow.retries:
+        is_fault = isinstance(error, InfrastructureFault)
+        if is_fault and len(self._faults) < len(_REPLAY_DELAY_SECONDS):
+            self._replay_at = CLOCK.now() + _REPLAY_DELAY_SECONDS[len(self._faults)]
+            self._faults.append(one_line(str(error), 400))
+            self._service_has_timed_out |= isinstance(error, ServiceTimeout)
+            self._context.wakeup.set()
+            return
+        self.last_error = error
+        self._errors.append(EpisodeError.of(error))
+        if not is_fault and len(self._errors) <= self._limits.retries:
             self._start_try()
         else:
-            self.is_over = True
-            self._generated.clear()
+            self.result = EpisodeResult(None, self._errors, self._faults)
 
     def _build_episode(self, returned: object) -> Episode:
         if self._turn and self._num_empty_responses and not self._transcript.num_turns:
@@ -149,10 +174,11 @@ class EpisodeRunner:
             )
         if not self._transcript.num_turns:
             raise UserError("it got no completion from the model; call chat, or the endpoint")
-        reward, parts = self._context.workflow_fn.reward_of(returned)
+        reward, parts = self._workflow_fn.reward_of(returned)
         return self._transcript.episode(reward, parts, truncated=bool(self._num_empty_responses))
 
     def _timeout_error(self) -> TimeoutError:
-        error = TimeoutError(f"it ran for over {self._workflow.timeout_seconds} s, its spec.workflow.timeoutSeconds")
+        field = f"spec.{self._workflow_fn.field}.timeoutSeconds"
+        error = TimeoutError(f"it ran for over {self._limits.timeout_seconds} s, its {field}")
         error.add_note(f"It was at:\n{''.join(traceback.format_list(self._call.stack()))}".rstrip())
         return error
