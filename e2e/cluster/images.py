@@ -48,3 +48,8 @@ def thin() -> ContainerImage:
 def controller(folder: Path) -> ContainerImage:
     """Returns the image for the `manager` program in a folder."""
     return ContainerImage.of(folder.name, _HERE / "manager.Dockerfile", folder)
+
+
+def as_root() -> ContainerImage:
+    """Returns an image with Python whose user is root."""
+    return ContainerImage.of("nrl-root", _HERE / "root.Dockerfile", _HERE)

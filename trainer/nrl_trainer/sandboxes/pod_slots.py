@@ -18,7 +18,7 @@ WAIT_BEFORE_TAKING_SPARE_SECONDS = 3
 WAIT_BEFORE_TAKING_BUSY_SECONDS = 30
 OPERATOR_SECONDS = 30  # A pod that is still there so long after its slot got another image serves again.
 STUCK_SECONDS = 60  # Nobody counts on a slot that has a problem and has been without a pod for so long.
-REMEMBER_FAILURE_SECONDS = 120  # So that the replays of an episode do not each wait for the same failure.
+REMEMBER_FAILURE_SECONDS = 300  # Longer than the replays of an episode take, so that they do not wait for it again.
 MAX_FAILED_CHECKS = 3
 
 

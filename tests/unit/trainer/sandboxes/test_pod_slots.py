@@ -152,7 +152,7 @@ def test_an_image_that_cannot_be_pulled_fails_its_requests_and_gives_its_slots_b
     assert pool.errors[replay] == "not found"
     assert pool.table.demand().images == {}
 
-    pool.wait(200)
+    pool.wait(300)
     pool.ask("missing")
     assert list(pool.table.demand().images.values()) == ["missing"]
 
