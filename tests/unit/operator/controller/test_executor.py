@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from nrl_api.protocol.sandbox_pods import SandboxRoster
 from nrl_operator.controller.executor import Executor
 from nrl_operator.controller.head_client import HeadClient, HeadClients
 from nrl_operator.controller.tokens import Tokens
@@ -80,3 +81,27 @@ def test_a_cluster_is_not_released_without_network_policies_of_its_own():
     with pytest.raises(ApiError):
         asyncio.run(executor.execute(NEW.owner, actions.ReleaseCluster("uid", Site(), NOW)))
     kube.patch.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("error", "row_image", "is_final", "ends_the_run"),
+    [
+        (ApiError(403, "exceeded quota: team"), None, False, False),
+        (ApiError(500, "etcd is slow"), "task:1", False, False),
+        (ApiError(403, "the webhook denied the image"), "task:1", True, False),
+        (ApiError(422, "the image is invalid"), "task:1", True, False),
+        (ApiError(422, "the pod is invalid"), None, True, True),
+    ],
+)
+def test_the_job_learns_why_a_sandbox_cannot_be_created(error, row_image, is_final, ends_the_run):
+    kube = mock.AsyncMock(KubeClient, **{"create.side_effect": [error, True]})
+    head = mock.AsyncMock(HeadClient)
+    executor = Executor(kube, HeadClients(None, Tokens(b"key")), Tokens(b"key"))
+    missing = {0: row_image, 1: row_image, 2: "other:1"}
+    action = actions.SyncSandboxes("uid", spec(sandbox={}), Site(), {}, missing, (WORKER,), JOB, SandboxRoster())
+    with mock.patch("nrl_operator.controller.head_client.HeadClient", return_value=head):
+        action_error = asyncio.run(executor.sync_sandboxes(NEW.owner, action))
+    assert action_error == actions.ActionError(f"Cannot create a sandbox pod: {error}", permanent=ends_the_run)
+    assert [verb for verb, _, _ in kube.method_calls] == ["create", "create", "delete"]
+    (roster,) = head.send_roster.call_args.args
+    assert [(problem.slot, problem.final) for problem in roster.problems] == [(0, is_final), (1, is_final)]

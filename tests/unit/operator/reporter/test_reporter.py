@@ -12,6 +12,7 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import AttemptEnded, AttemptSummary, EvaluationsUpdate, ProgressUpdate
 from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.prestop import PreStopLock
+from nrl_api.protocol.sandbox_pods import ReadySandbox, SandboxDemand, SandboxRoster
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import Evaluated, Progress
 from nrl_operator.controller import head_client
@@ -275,3 +276,19 @@ def test_a_strange_response_from_a_head_means_unknown(monkeypatch, code, body, p
             assert (await client.job()).phase is JobPhase.UNKNOWN
 
     asyncio.run(scenario())
+
+
+def test_the_reporter_relays_what_is_said_of_sandboxes_in_both_directions(tmp_path, attempts, with_client):
+    channel = begin(attempts, tmp_path, 1)
+    roster = SandboxRoster(mark="abc", ready=[ReadySandbox(slot=0, uid="u", address="10.0.0.1")])
+    demand = SandboxDemand(images={3: "task:1"}, discarded=["u"])
+
+    async def scenario(client):
+        await client(1).send_roster(roster)
+        channel.sandbox_demand.write(demand)
+        summary = await client(1).summary()
+        assert channel.sandbox_roster.read() == roster
+        assert summary.roster_mark == "abc"
+        assert summary.sandbox_demand == demand
+
+    with_client(scenario)

@@ -287,3 +287,9 @@ def test_the_manifests_namespace_is_the_one_checked(doctor):
 )
 def test_a_bare_flag_gets_its_value(typed, expected):
     assert normalized(typed.split()) == (expected or typed).split()
+
+
+def test_sandboxes_count_towards_the_fit_and_the_quota(doctor, world):
+    world.change(objects={"resourcequotas": [named("team", spec={"hard": {"pods": "100"}})]})
+    lines = doctor(sandbox={"size": 100, "memory": "100Gi"}, workflow={"tools": ["python"]})
+    assert_lines(lines["problem"], "spec.sandbox.size: the nodes hold", "the run needs 103 pods, but team allows 100")
