@@ -26,8 +26,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def train(folder, manifest, output, *settings):
-    return launch(folder / manifest, folder.parent / output, *SMALL, *settings)
+def train(folder, manifest, output, *settings, **variables):
+    return launch(folder / manifest, folder.parent / output, *SMALL, *settings, **variables)
 
 
 def episodes(directory, step):
@@ -80,3 +80,25 @@ def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns
     assert rows[0]["logprobGap"] < 1e-4
     assert all(row["gradNorm"] > 0 and {"reward/tool", "reward/math"} < row.keys() for row in rows)
     require_masked_results(directory, folder, 1)
+
+
+CRASHING = """
+import os, pathlib
+import calculator
+
+def solve(episode, answer):
+    marker = pathlib.Path(os.environ["CRASH_MARKER"])
+    result = calculator.solve(episode, answer, tool_bonus=0.2)
+    if not marker.exists():
+        marker.touch()
+        os._exit(1)
+    return result
+"""
+
+
+def test_several_workers_and_the_death_of_one_change_no_bit(folder, finished):
+    (folder / "crashing.py").write_text(CRASHING)
+    settings = ("workflow.name=crashing:solve", "workflow.args=null", "cluster.episodes={replicas: 2}")
+    disturbed = train(folder, "run.yaml", "disturbed", *settings, CRASH_MARKER=str(folder.parent / "crashed"))
+    assert disturbed.metrics()[0]["replays"] > 0
+    assert episodes(disturbed, 6) == episodes(finished, 6)

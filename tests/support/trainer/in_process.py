@@ -98,7 +98,7 @@ def _without_ray():
         "connected": lambda *_: nullcontext(),
         "fill_pods": lambda *arguments, **_: [_placed(*arguments)],
         "colocate": lambda *arguments, **_: [_placed(*arguments)],
-        "slots": lambda *_: [placement.Slot("node", "127.0.0.1", 0, 0, 1)],
+        "slots": lambda *_, **__: [placement.Slot("node", "127.0.0.1", 0, 0, 1)],
         "start_in_slot": _placed,
     }
     with ExitStack() as stack:

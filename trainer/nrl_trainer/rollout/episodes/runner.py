@@ -10,6 +10,7 @@ from nrl_trainer.rollout.episodes.messages import EpisodeError, EpisodeResult, E
 from nrl_trainer.rollout.workflows.context import WorkflowContext
 from nrl_trainer.rollout.workflows.episode_try import ServiceTimeout
 from nrl_trainer.rollout.workflows.request_queue import ChatResponse, TurnRequest
+from nrl_trainer.rollout.workflows.threads import RunningCall
 from nrl_trainer.rollout.workflows.transcript import Transcript, Turn
 from nrl_trainer.samples import Completion, Request, derive_seed
 
@@ -97,8 +98,10 @@ class EpisodeRunner:
         self._turn: Turn | None = None
         self._num_empty_responses = 0
         self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.
-        self._timed_until = CLOCK.now()
-        self._call = context.start(self._workflow_fn, self._try, prompt, derive_seed(*self._task.seed, "random"))
+        self._timed_until: float = CLOCK.now()
+        self._call: RunningCall = context.start(
+            self._workflow_fn, self._try, prompt, derive_seed(*self._task.seed, "random")
+        )
 
     def _prepare_request(self, chat_request: TurnRequest) -> None:
         """Sets `request`, unless the chat request can be answered without an engine."""
