@@ -176,8 +176,8 @@ def test_rows_get_their_own_images_and_a_sandbox_has_nothing_of_the_run(new_sand
     run = new_sandbox_run(
         "images",
         "inspect",
-        sandbox={"imageColumn": "image", "podTemplate": never_pull, "size": 3},
-        data={"train": {"path": f"{PROJECT}/tasks.jsonl"}},
+        sandbox={"imageColumn": "image", "podTemplate": never_pull, "size": 4},
+        data={"train": {"path": f"{PROJECT}/tasks.jsonl"}, "shuffle": False},
         algorithm={"groupSize": 2},
         training={"steps": 1, "batchSize": len(rows)},
     ).apply()
@@ -186,7 +186,7 @@ def test_rows_get_their_own_images_and_a_sandbox_has_nothing_of_the_run(new_sand
     def all_reports():
         log = run.directory.log(1).read_text()
         reports = {task: json.loads(facts) for task, facts in re.findall(r"report (\S+) from \S+: (.*[]}\"])", log)}
-        assert len(run.pods("sandbox")) <= 3
+        assert len(run.pods("sandbox")) <= 4
         return reports if len(reports) == len(row_images) + 1 else None
 
     reports = until("a report of each row", all_reports, 200)
@@ -200,8 +200,8 @@ def test_rows_get_their_own_images_and_a_sandbox_has_nothing_of_the_run(new_sand
     print(f"A hand-over with a first command took {first} ms, and a second command {second} ms: {reports['time']}")
     assert first < 100
 
-    until("a full pool", lambda: len(ready_sandboxes(run)) == 3)
-    sandbox, neighbour, spare = ready_sandboxes(run)
+    until("a full pool", lambda: len(ready_sandboxes(run)) == 4)
+    sandbox, neighbour, spare, _ = ready_sandboxes(run)
     head = address(run, run.pod("head"), 6379)
     assert reaches(run, run.pod("episodes"), address(run, neighbour, AGENT_PORT))
     assert not reaches(run, sandbox, address(run, neighbour, AGENT_PORT))
