@@ -1,7 +1,6 @@
 """The workflows of test_sandboxes.py, which copies this file to the run's storage."""
 
 import json
-import socket
 import threading
 import time
 
@@ -34,22 +33,25 @@ def count_vowels(episode):
 
 
 def inspect(episode, task):
-    """Reports what its row's sandbox is like. The rows that take times go first, so that nothing disturbs them."""
-    if task == "time":
-        with _one_at_a_time:
-            time.sleep(0.3)
-            _timed.append([_milliseconds(episode), _milliseconds(episode)])
-            if len(_timed) == TIMED_EPISODES:
-                _report(task, _timed)
-        return 0
-    while len(_timed) < TIMED_EPISODES:
-        time.sleep(0.5)
+    """Reports how quickly it gets a sandbox, or what its row's sandbox is like."""
     try:
-        _report(task, json.loads(episode.sandbox.run(["python3", "-c", LOOK_AROUND]).stdout))
+        if task == "time":
+            _take_times(episode)
+        else:
+            _report(task, json.loads(episode.sandbox.run(["python3", "-c", LOOK_AROUND]).stdout))
     except BaseException as fault:
         _report(task, str(fault))
         raise
+    episode.chat()
     return 0
+
+
+def _take_times(episode):
+    with _one_at_a_time:
+        time.sleep(0.2)
+        _timed.append([_milliseconds(episode), _milliseconds(episode)])
+        if len(_timed) == TIMED_EPISODES:
+            _report("time", _timed)
 
 
 def _milliseconds(episode):
@@ -59,4 +61,4 @@ def _milliseconds(episode):
 
 
 def _report(task, facts):
-    print(f"report {task} from {socket.gethostname()}: {json.dumps(facts)}", flush=True)
+    print(f"report {task}: {json.dumps(facts)}", flush=True)

@@ -184,8 +184,9 @@ def test_rows_get_their_own_images_and_a_sandbox_has_nothing_of_the_run(new_sand
     run.wait_for_phase("Running")
 
     def all_reports():
+        assert run.status["phase"] == "Running"
         log = run.directory.log(1).read_text()
-        reports = {task: json.loads(facts) for task, facts in re.findall(r"report (\S+) from \S+: (.*[]}\"])", log)}
+        reports = {task: json.loads(facts) for task, facts in re.findall(r"report (\S+): (.*[]}\"])", log)}
         assert len(run.pods("sandbox")) <= 4
         return reports if len(reports) == len(row_images) + 1 else None
 
