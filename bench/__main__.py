@@ -25,6 +25,7 @@ BENCHMARKS = {
     "rollouts": "rollouts:cost",
     "search": "rollouts:search",
     "episodes": "episodes:measure",
+    "sandboxes": "sandboxes:measure",
     "curves": "curves:measure",
 }
 

@@ -2,9 +2,12 @@
 
 import functools
 import subprocess
+import textwrap
+import time
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 from e2e.cluster import tools
@@ -36,6 +39,17 @@ def sandbox(sandbox_pool):
         yield leased
 
 
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def run_python(sandbox, source, **options):
+    return sandbox.run(["python3", "-c", textwrap.dedent(source)], **options)
+
+
 class ListeningAgent(NamedTuple):
     process: subprocess.Popen
     port: int
@@ -43,6 +57,11 @@ class ListeningAgent(NamedTuple):
 
     def acquire(self):
         return client.connect("127.0.0.1", self.port, self.settings)
+
+    @property
+    def pid(self):
+        """The agent's number outside its sandbox."""
+        return psutil.Process(self.process.pid).children()[0].pid
 
 
 @contextmanager

@@ -108,7 +108,7 @@ def _execute(arguments: list[str], environment: dict[str, str], niceness: int, p
     exit_code = CANNOT_RUN
     try:
         os.setsid()
-        signal.set_wakeup_fd(-1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for number, pipe in enumerate(pipes):
             os.dup2(pipe, number)
         os.closerange(len(pipes), _MAX_DESCRIPTOR)

@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import signal
+import struct
 import time
 from typing import NamedTuple
 
@@ -17,7 +18,9 @@ from .confinement import Unsafe, libc, shared_memory_segments
 
 _NUMERIC_FIELD = re.compile(rb"^(Threads|Rss\w+|Pss\w*|Swap\w*|VmRSS|VmPTE|VmSwap):\s+(\d+)", re.MULTILINE)
 _KILL_SECONDS = 20
+_REAPED_AT_ONCE = 1000
 _IPC_RMID = 0
+_SIGNAL_SET_BYTES = 128
 
 
 class Usage(NamedTuple):
@@ -30,7 +33,11 @@ class Children:
 
     def __init__(self) -> None:
         self._exit_codes: dict[int, asyncio.Future[int]] = {}
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        # With a handler, a program could send the signal so often that nothing but the handler ran.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        mask = struct.pack("L", 1 << (signal.SIGCHLD - 1)).ljust(_SIGNAL_SET_BYTES, b"\0")
+        self._signals = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+        asyncio.get_running_loop().add_reader(self._signals, self._on_signal)
 
     def exit_code(self, pid: int) -> asyncio.Future[int]:
         """Returns the future exit code of a child that was just started. As in a shell, signal N gives 128 + N."""
@@ -61,9 +68,14 @@ class Children:
                 raise Unsafe(f"a process has not ended {_KILL_SECONDS} s after SIGKILL")
             await asyncio.sleep(0.001)
 
+    def _on_signal(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._signals, 1024)
+        self._reap()
+
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            for _ in range(1000):  # Each further end sends a further signal.
+            for _ in range(_REAPED_AT_ONCE):
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     return
@@ -72,6 +84,7 @@ class Children:
                     exit_code.set_result(
                         128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
                     )
+            asyncio.get_running_loop().call_soon(self._reap)
 
 
 def program_pids() -> list[int]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from . import confinement, folders, processes
 from .confinement import Unsafe
 
-_KERNEL_FILESYSTEMS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2")
+_KERNEL_FILESYSTEMS = ("proc", "sysfs", "cgroup", "cgroup2")
 _MAX_WATCHED_FILES = 2000
 _FS_IOC_GETFLAGS = 0x80086601
 _FS_INDEX_FLAG = 0x1000  # ext4 sets it by itself on a folder that has grown.
@@ -111,7 +111,7 @@ def _change_times(mount_path: str) -> object:
                 break
             is_file_or_folder = stat.S_ISREG(entry.status.st_mode) or stat.S_ISDIR(entry.status.st_mode)
             is_ours = entry.status.st_uid == os.getuid()
-            if is_file_or_folder and (is_ours or os.access(entry.name, os.W_OK, dir_fd=entry.parent)):
+            if is_ours or (is_file_or_folder and os.access(entry.name, os.W_OK, dir_fd=entry.parent)):
                 times[entry.status.st_ino] = (entry.status.st_ctime_ns, entry.status.st_size)
         else:
             return times

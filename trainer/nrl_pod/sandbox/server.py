@@ -20,7 +20,7 @@ from .reset import Baseline
 _HANDSHAKE_SECONDS = 30
 _MAX_HANDSHAKES = 256
 # In a pod, programs compete for its share of the CPU only with the agent, which must stay ahead of them.
-_POD_NICENESS = 19
+_POD_NICENESS = 10
 _KEEPALIVE_SECONDS = 5
 _VANISHED_SECONDS = 25
 

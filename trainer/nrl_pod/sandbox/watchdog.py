@@ -11,7 +11,7 @@ import contextlib
 import os
 import time
 
-from . import folders, processes
+from . import cgroup, folders, processes
 from .confinement import Limits
 
 _INTERVAL_SECONDS = 0.025
@@ -65,7 +65,7 @@ class Watchdog:
             usage = processes.measure(pids, limits.memory)
         if usage.threads > limits.processes:
             excess = f"the limit of {limits.processes} processes and threads was exceeded"
-        elif usage.memory > limits.memory:
+        elif usage.memory > limits.memory or (pids and cgroup.is_nearly_full(limits.memory)):
             excess = f"the memory limit of {_in_mebibytes(limits.memory)} was exceeded"
         else:
             return
@@ -86,7 +86,7 @@ class Watchdog:
 
     async def has_room_for(self, size: int) -> bool:
         async with self._measuring_disk:
-            if self._is_walk_due():
+            if self._is_walk_due(size):
                 await self._files_fit()
             if self._disk_bytes + size > self._limits.disk:
                 return False
@@ -117,12 +117,12 @@ class Watchdog:
         self._next_walk_at = time.monotonic() + _WALK_TIME_RATIO * self._walk_seconds
         return self._disk_bytes <= self._limits.disk
 
-    def _is_walk_due(self) -> bool:
+    def _is_walk_due(self, added_bytes: int = 0) -> bool:
         if self._walk_seconds < _QUICK_WALK_SECONDS or time.monotonic() > self._next_walk_at:
             return True
         # Other pods write to the same filesystem, so its growth is only a hint.
         growth = sum(max(self._free_bytes_at_walk[device] - free, 0) for device, free in self._free_bytes().items())
-        return self._disk_bytes + growth > self._limits.disk
+        return self._disk_bytes + growth + added_bytes > self._limits.disk
 
     def _free_bytes(self) -> dict[int, int]:
         filesystems = {os.stat(folder).st_dev: os.statvfs(folder) for folder in self._folders}  # noqa: PTH116

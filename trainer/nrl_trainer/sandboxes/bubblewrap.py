@@ -17,6 +17,7 @@ import re
 import secrets
 import selectors
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -155,7 +156,9 @@ class _Agent:
 
     def stop(self) -> None:
         self.control.close()
-        self.process.kill()
+        # The group, since a bubblewrap that is killed as it starts would leave its child waiting.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
 

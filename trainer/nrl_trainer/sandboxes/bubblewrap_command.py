@@ -105,7 +105,8 @@ def _python_mounts() -> list[str]:
     options = []
     python = _system_python()
     if not python:
-        options += ["--ro-bind", sys.base_prefix, _OWN_PYTHON]
+        for name in ("bin", "lib", "lib64"):
+            options += ["--ro-bind-try", f"{sys.base_prefix}/{name}", f"{_OWN_PYTHON}/{name}"]
         python = f"{_OWN_PYTHON}/bin/python{sys.version_info.major}.{sys.version_info.minor}"
     for name in ("python3", "python"):
         options += ["--symlink", python, f"{_PYTHON_LINKS}/{name}"]

@@ -259,12 +259,21 @@ class AgentSandbox:
             port = (await stream.receive_message(_MAX_MESSAGE_BYTES)).get("port")
             if type(port) is not int or port not in self._exposed_ports:
                 return
+            await tunnel.relay(await self._connect_locally(port), stream)
+
+    async def _connect_locally(self, port: int) -> socket.socket:
+        try:
             with contextlib.ExitStack() as on_failure:
                 connection = on_failure.enter_context(socket.socket())
                 connection.setblocking(False)
                 await self._loop.sock_connect(connection, ("127.0.0.1", port))
                 on_failure.pop_all()
-            await tunnel.relay(connection, stream)
+        except OSError as error:
+            # A program must not be scored on a connection that this process had no descriptor or port for.
+            if not isinstance(error, ConnectionError):
+                self._connection.abort(f"its tunnel failed: {error}")
+            raise
+        return connection
 
 
 @functools.cache
