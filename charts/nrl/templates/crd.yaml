@@ -2914,6 +2914,11 @@ spec:
                   acceptUnenforcedIsolation:
                     type: boolean
                     description: If true, the run starts even if its cluster does not enforce NetworkPolicies.
+                x-kubernetes-validations:
+                - rule: '!has(self.folders) || !self.folders.exists(folder, folder in [''/bin'', ''/dev'', ''/etc'', ''/lib'',
+                    ''/lib64'', ''/nrl-agent'', ''/opt'', ''/proc'', ''/sbin'', ''/sys'', ''/usr''])'
+                  message: a folder of the system would hide files that a sandbox needs; choose another, such as /app
+                  fieldPath: .folders
                 description: A pool of sandboxes for code that the model writes. `{}` turns it on, and so do the reward `code`
                   and `workflow.tools`.
               warmUp:

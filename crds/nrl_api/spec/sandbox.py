@@ -1,10 +1,11 @@
 """`spec.sandbox`: the run's pool of sandboxes, in which code that a model wrote is run."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from nrl_api.schema import quantity
+from nrl_api.schema.base import CelRule, FieldError
 from nrl_api.schema.markers import Needs
 from nrl_api.schema.string_types import Cores, ObjectName, Size, Text, TopFolder, Word
 from nrl_api.spec.pods import Placement
@@ -12,6 +13,8 @@ from nrl_api.spec.pods import Placement
 WORKING_FOLDER = "/sandbox"
 HOSTNAME = "sandbox"
 _MEBIBYTE = 1 << 20
+_SYSTEM_FOLDERS = ["/bin", "/dev", "/etc", "/lib", "/lib64", "/nrl-agent", "/opt", "/proc", "/sbin", "/sys", "/usr"]
+_HIDES_THE_SYSTEM = "would hide files that a sandbox needs; choose another, such as /app"
 
 
 class SandboxPoolSpec(Placement):
@@ -54,6 +57,21 @@ class SandboxPoolSpec(Placement):
     accept_unenforced_isolation: Annotated[bool | None, Needs.CLUSTER] = Field(
         default=None, description="If true, the run starts even if its cluster does not enforce NetworkPolicies."
     )
+
+    rules = (
+        CelRule(
+            f"!has(self.folders) || !self.folders.exists(folder, folder in {_SYSTEM_FOLDERS})",
+            f"a folder of the system {_HIDES_THE_SYSTEM}",
+            "folders",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for folder in self.folders or ():
+            if folder in _SYSTEM_FOLDERS:
+                raise FieldError("folders", f"an empty {folder} {_HIDES_THE_SYSTEM}")
+        return self
 
     @property
     def extra_folders(self) -> list[str]:

@@ -176,6 +176,20 @@ def test_an_agent_exits_if_a_volume_that_it_does_not_wipe_has_changed(monkeypatc
         assert agent.process.stdout.read() == b"error: the last lease has changed /data\n"
 
 
+def test_an_agent_without_the_filter_serves_one_lease_that_is_used(monkeypatch):
+    """An agent that does not know this machine's architecture stands in for a machine of another."""
+    files = {
+        path: text.replace(f'"{os.uname().machine}"', '"other"') for path, text in bubblewrap_command._files().items()
+    }
+    monkeypatch.setattr(bubblewrap_command, "_files", lambda: files)
+    with listening_agent() as agent:
+        agent.acquire().close()
+        with agent.acquire() as sandbox:
+            assert sandbox.run("true").exit_code == 0
+        assert agent.process.wait(20) == 1
+        assert b"serves only one lease" in agent.process.stdout.read()
+
+
 def test_a_killed_agent_is_a_fault(agent):
     with agent.acquire() as sandbox:
         os.kill(agent.pid, signal.SIGKILL)

@@ -13,6 +13,7 @@ BAD_SPECS = [
     ),
     ({"cluster": {"topology": {"key": "a b"}}}, "spec.cluster.topology.key", "a label's key"),
     ({"cluster": {"computeDomain": True}}, "spec.cluster.computeDomain", "needs pods with GPUs"),
+    ({"sandbox": {"folders": ["/app", "/usr"]}}, "spec.sandbox.folders", "would hide files that a sandbox needs"),
     ({"services": [SANDBOX, SANDBOX]}, "spec.services", "given 2 times"),
     ({"services": [SANDBOX | {"port": 0}]}, "spec.services[0].port", "greater than or equal to 1"),
     ({"services": [SANDBOX | {"name": "a" * 21}]}, "spec.services[0].name", "at most 20"),

@@ -2,6 +2,7 @@
 
     python3 -I -S -B FOLDER/__main__.py --port 7070 --memory BYTES --disk BYTES --processes N --output BYTES
 
+With NRL_SANDBOX_KEY in its environment, it grants a lease only to a client that has that key.
 `SandboxPoolSpec.agent_arguments()` gives the limits' flags, and its other methods the sizes that the pod needs.
 
 The agent refuses to start unless it is process 1 of its own PID namespace, has no capabilities, and finds empty
@@ -9,7 +10,7 @@ volumes at /sandbox and /tmp. Its pod should also have:
 
 - a read-only root, since otherwise the agent cannot reset the sandbox, and exits after one lease;
 - `restartPolicy: Never`, since the agent exits when it cannot be sure that the sandbox is clean;
-- a `tcpSocket` readiness probe on the port, which takes no lease and passes during one, and no liveness probe;
+- a `tcpSocket` startup or readiness probe on the port, which takes no lease and passes during one;
 - `hostname: sandbox` and `enableServiceLinks: false`, so that all sandboxes look the same;
 - a `terminationGracePeriodSeconds` of 0 or 1. The agent ignores SIGTERM, as any program could send that.
 """
