@@ -34,6 +34,7 @@ def main() -> None:
     os.close(solution_reads)
     os.close(solution_writes)
     sys.path[:] = filter(_is_read_only, sys.path)
+    sys.pycache_prefix = None
     if str(Path(os.__file__).parent) not in sys.path:
         sys.exit("a solution could change Python's own files in this sandbox; use an image where they are read-only")
     task = json.loads(sys.stdin.buffer.read())

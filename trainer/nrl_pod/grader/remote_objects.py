@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from nrl_pod.grader.values import is_container
+
 ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 COMPARISONS = ("lt", "le", "gt", "ge")
 _FORWARDED = (
@@ -95,7 +97,7 @@ class SolutionObject(RemoteObject):
     def __getattr__(self, name: str) -> Any:
         if name not in _COMPARING_METHODS or self._remote_is_instance:
             return super().__getattr__(name)
-        value = self._remote_owner.ask("plain", self)
+        value = self._remote_plain_value()
         if is_remote(value):
             raise AttributeError(name)
         return getattr(value, name)
@@ -103,8 +105,8 @@ class SolutionObject(RemoteObject):
     def __contains__(self, item: object) -> bool:
         if self._remote_is_instance:
             return bool(self._remote_owner.ask("contains", self, item))
-        value = self._remote_owner.ask("plain", self)
-        return item in (iter(value) if is_remote(value) else value)
+        value = self._remote_plain_value()
+        return any(member is item or member == item for member in value) if is_remote(value) else item in value
 
     def __instancecheck__(self, instance: object) -> bool:
         if is_remote(instance):
@@ -123,11 +125,20 @@ class SolutionObject(RemoteObject):
         if is_safe_to_ask or (is_remote(left) and is_remote(right)):
             result = ask(name, left, right)
             return _mark(result, "_remote_is_instance") if self._remote_is_instance else result
-        value = ask("plain", self)
+        value = self._remote_plain_value()
         if is_remote(value):
             return NotImplemented
         operands = (value, right) if left is self else (left, value)
         return getattr(operator, f"__{name}__")(*operands)
+
+    def _remote_plain_value(self) -> Any:
+        """Returns the object as plain data, or else itself. It cannot be a new number for each of a test's bounds."""
+        if "_remote_value" in vars(self):
+            return self._remote_value
+        value = self._remote_owner.ask("plain", self)
+        if not is_container(value):
+            vars(self)["_remote_value"] = value
+        return value
 
 
 def is_remote(value: object) -> bool:

@@ -27,6 +27,7 @@ def serve(pipes: tuple[int, int]) -> None:
     module = ModuleType(SOLUTION_MODULE)  # It is not `__main__`, so a block that is guarded by that does not run.
     module.__file__ = f"{SOLUTION_MODULE}.py"
     sys.modules[SOLUTION_MODULE] = module
+    os.register_at_fork(after_in_child=partial(_let_go_of, pipes))
     namespace = vars(module)
     operations = {
         **SHARED_OPERATIONS,
@@ -43,6 +44,14 @@ def serve(pipes: tuple[int, int]) -> None:
         "state": lambda value: _state(value, set()),
     }
     Peer(pipes, namespace, operations, RemoteObject, _exit, trusts_other_side=True).connection.serve_until_reply()
+
+
+def _let_go_of(pipes: tuple[int, int]) -> None:
+    """A child that kept the pipes open would make the tests wait for a solution that has ended."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for pipe in pipes:
+        os.dup2(null, pipe, inheritable=False)
+    os.close(null)
 
 
 def _exit(_: str) -> NoReturn:

@@ -26,6 +26,7 @@ from nrl_trainer.data.tokenization import RowTokenizer, locating_errors
 from nrl_trainer.data.validation import validate
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
+from nrl_trainer.rewards.code.row_tests import showing_first_test
 
 log = logging.getLogger(__name__)
 _NO_IMAGES_ON_MEGATRON = "it has images, and megatron trains only on text; set spec.training.backend to fsdp"
@@ -129,6 +130,8 @@ class DataChecks:
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
         self.disk_bytes += table.disk_bytes
         use = self._use_of(field)
+        if use == "prompts":
+            source = showing_first_test(source, table, self._spec)
         finder = ColumnFinder(source, table.columns, field, verl=is_verl(table))
         roles = self._findings.check(f"spec.data.{field}", lambda: finder.roles(use))
         answer = self._findings.check(f"spec.data.{field}", finder.answer) if use == "prompts" else None

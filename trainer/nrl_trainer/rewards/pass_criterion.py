@@ -11,6 +11,7 @@ from nrl_trainer.experience import Episode
 from nrl_trainer.rewards.built_in import ANSWER_REWARDS
 from nrl_trainer.rewards.results import SCORE
 
+_RIGHT_OR_WRONG_REWARDS = (*ANSWER_REWARDS, "code")
 _SHAPING_REWARDS = ("format", "length", "regex")
 _SHAPING_NAME = re.compile("format|length|penalty", re.IGNORECASE)
 
@@ -47,7 +48,7 @@ class PassCriterion:
 def _default_labels(rewards: list[Reward], *, has_episodes: bool) -> list[str]:
     """Returns the labels to test, best first. A reward that only shapes completions is tested if there is no other."""
     by_weight = sorted(rewards, key=lambda reward: -reward.weight)
-    if answer_labels := [reward.curve for reward in by_weight if reward.name in ANSWER_REWARDS]:
+    if answer_labels := [reward.curve for reward in by_weight if reward.name in _RIGHT_OR_WRONG_REWARDS]:
         return answer_labels
     candidates = [reward for reward in by_weight if not _is_shaping(reward)] or by_weight[:1]
     labels = [reward.curve for reward in candidates]

@@ -7,6 +7,7 @@ import pytest
 
 from kubectl_nrl.main import run
 from tests.support.common import manifest, tiny_tokenizer, write_manifest
+from tests.support.sandboxes import install_bubblewrap
 
 CODE = """
 def shouts(completions, prompts, **_):
@@ -14,6 +15,7 @@ def shouts(completions, prompts, **_):
     return [{"score": text.isupper(), "asked": len(prompt)} for text, prompt in zip(completions, prompts)]
 def inverse(completions, level, **_): return [1 / value for value in level]
 def compute_score(data_source, solution_str, ground_truth): return solution_str == ground_truth["city"]
+def measured(solution_str, sandbox): return int(sandbox.run("wc -c", solution_str).stdout)
 """
 JUDGE = {"name": "judge", "prompt": "{reply}"}
 
@@ -125,3 +127,21 @@ def test_a_prompt_template_makes_the_prompt_that_rewards_get(score):
     rows = [{"completion": "A", "body": "two jars", "question": "how many?"}]
     _, results, _ = score(rows, [{"name": "grading:shouts", "label": "loud"}], "-o", "json", data=data)
     assert results[0]["parts"]["loud.asked"] == len("two jars how many?")
+
+
+@pytest.mark.slow
+def test_code_and_a_function_with_a_sandbox_run_on_bubblewrap(score):
+    install_bubblewrap()
+    rows = [{"completion": f"```python\nf = lambda: {value}\n```", "tests": "assert f() == 1"} for value in (1, 22)]
+    code, results, _ = score(rows, [{"name": "code"}, {"name": "grading:measured", "label": "bytes"}], "-o", "json")
+    assert code == 0
+    assert [result["parts"] for result in results] == [{"code": 1, "bytes": 27}, {"code": 0, "bytes": 28}]
+    assert results[1]["extra"] == {"code": "AssertionError, in line 1 of a test"}
+
+
+def test_without_bubblewrap_code_is_refused_with_the_remedy(score, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    code, _, err = score([{"completion": "f = 1", "tests": "assert f"}], [{"name": "code"}])
+    assert code == 1
+    assert "apt install bubblewrap" in err
+    assert score([{"completion": "7", "answer": "7"}], [{"name": "exact"}], sandbox={})[0] == 0

@@ -31,12 +31,16 @@ def solution_code(answer: str) -> str:
     blocks = list(_blocks(answer))
     marked = [block for block in blocks if _PYTHON_INFO.match(block.info)]
     unmarked = [block for block in blocks if not block.info.strip() and block.code.strip()]
-    if marked or unmarked:
-        return (marked or unmarked)[-1].code
-    if any(block.info.strip() for block in blocks):
-        return ""
-    # A lone fence at the end closes a block that the prompt has opened.
-    return answer.partition("```")[0] if blocks else answer
+    if marked:
+        return marked[-1].code
+    # A lone fence at the end, or after indented lines, closes a block that the prompt has opened.
+    if answer.count("```") == 1 and not any(block.info.strip() for block in blocks):
+        before_fence = answer.partition("```")[0]
+        if not unmarked or before_fence.lstrip("\n").startswith(("  ", "\t")):
+            return before_fence
+    if unmarked:
+        return unmarked[-1].code
+    return "" if blocks else answer
 
 
 def prompt_code(prompt: str, entry_name: str) -> str:

@@ -63,7 +63,7 @@ def run_source_tests(sandbox: RewardSandbox, code: str, tests: SourceTests, seco
     sandbox.write(_GRADER_PATH, _grader_archive())
     result = sandbox.run([*_PYTHON, _GRADER_PATH], json.dumps(request), seconds, env=_ENVIRONMENT)
     lines = [line.split(" ", 2) for line in result.stdout.split("\n")[:-1] if line.startswith(f"{token} ")]
-    details = {word: one_line(json.loads(detail), _MAX_REASON_LENGTH) for _, word, detail in lines}
+    details = {word: _printable(json.loads(detail)) for _, word, detail in lines}
     if task.ERROR in details:
         raise UserError(f"the tests cannot be run in the sandbox: {details[task.ERROR]}")
     if task.STARTED not in details:
@@ -96,7 +96,12 @@ def _lines(output: str) -> list[str]:
 def _last_words(result: CommandResult) -> str:
     """Returns the last line of the standard error, where the sandbox also names a limit that was exceeded."""
     last_line = result.stderr.strip().rpartition("\n")[2]
-    return one_line(last_line, _MAX_REASON_LENGTH) or f"it ended with the code {result.exit_code}"
+    return _printable(last_line) or f"it ended with the code {result.exit_code}"
+
+
+def _printable(text: str) -> str:
+    """A solution chooses this text, and a NUL or a lone surrogate in it could not be stored."""
+    return "".join(filter(str.isprintable, one_line(text, _MAX_REASON_LENGTH)))
 
 
 @cache
