@@ -11,10 +11,7 @@ _EACH_SET_HAS_ITS_OWN = given("data.mixture", "data.eval") & ~_PLAYS_TRAINING_RO
 
 SPEC_RULES = (
     ValidationRule("environment", given("environment") & given("workflow"), "give it or workflow, not both"),
-    *(
-        ValidationRule(field, given(field) & _EACH_SET_HAS_ITS_OWN, "would play nothing, since each set has its own")
-        for field in PLAYERS
-    ),
+    *(unused(field, _EACH_SET_HAS_ITS_OWN, "would play nothing, since each set has its own") for field in PLAYERS),
     ValidationRule(
         "data.overlong",
         among("data.overlong", "truncate-left") & HAS_EPISODES,

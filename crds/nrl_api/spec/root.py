@@ -21,6 +21,7 @@ from nrl_api.spec import (
     combinations,
     entrypoint,
     episodes,
+    generated_rows,
     mutability,
     pod_sizes,
     sweep,
@@ -308,6 +309,11 @@ class Spec(Strict):
         for path, player in self.players.items():
             if isinstance(player, Workflow) and player.name:
                 names[f"{path}.name"] = player.name
+            if isinstance(player, Environment) and player.kind == "openenv" and player.name:
+                names[f"{path}.name"] = player.name
+        for path, data_set in (self.data.sets if self.data else {}).items():
+            if data_set.row_function:
+                names[f"data.{path}.path"] = data_set.row_function
         return {path: name for path, name in names.items() if ":" in name}
 
     def oversized_pods(self) -> list[str]:
@@ -361,6 +367,11 @@ class TrainingSpec(Spec):
         self.algorithm.fit_mini_batches(self.training.batch_size, group_size)
         if self.algorithm.updates.mini_batches > samples:
             raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} completions of a step")
+        return self
+
+    @model_validator(mode="after")
+    def _check_generated_rows(self) -> Self:
+        generated_rows.require_valid(self.data, lambda field: self.players.get(self.player_field(field) or ""))
         return self
 
     @model_validator(mode="after")
@@ -431,7 +442,11 @@ class TrainingSpec(Spec):
     def episodes_run_in_lockstep(self) -> bool:
         """Whether all episodes take each turn together, which lets a run on CPUs repeat bit for bit."""
         engines_have_gpus = (self.cluster.rollout or self.cluster.trainer).gpus
-        return not engines_have_gpus and not self.rollout.max_staleness
+        # The episodes that fill an OpenEnv server would wait, for their turn, for one that waits for a session.
+        has_openenv = any(
+            isinstance(player, Environment) and player.kind == "openenv" for player in self.players.values()
+        )
+        return not (engines_have_gpus or self.rollout.max_staleness or has_openenv)
 
     @property
     def players_with_sandboxes(self) -> set[str]:
