@@ -4,6 +4,9 @@ ARG BASE=python:3.12-slim-bookworm
 FROM ${BASE}
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
+# reasoning-gym needs a package that has no wheel, and the driver installs an environment's packages.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
+
 COPY requirements/trainer.txt /tmp/
 RUN useradd --uid 1000 --create-home nrl && python -m pip install --no-deps --requirement /tmp/trainer.txt
 

@@ -1,6 +1,7 @@
 """Prints what the pods of one of `spec.services` have written. That is not kept in the run directory."""
 
 import math
+import re
 import subprocess
 import tempfile
 
@@ -16,7 +17,8 @@ def print_service_logs(
     """Prints the last `tail` lines of each pod, or all for -1, and of those only the last `seconds`."""
     name = run["metadata"]["name"]
     services = [entry["name"] for entry in run["spec"].get("services", ())]
-    if service not in services:
+    is_an_environment = re.fullmatch("env-[0-9]+", service)  # The operator derives those services.
+    if service not in services and not is_an_environment:
         hint = suggestion(service, services) if services else "it has none"
         raise UserError(one_line(f"--service: {name} has no service {service}; {hint}"))
     selector = f"{pods_selector(run)},{SERVICE_LABEL}={service}"
