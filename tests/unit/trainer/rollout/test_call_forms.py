@@ -296,7 +296,7 @@ def test_a_client_may_send_a_result_with_an_id_of_its_own_and_no_name():
     result = {"role": "tool", "tool_call_id": "other", "content": "3"}
     messages = [user("a"), {"role": "assistant", "content": "", "tool_calls": calls}, result]
     turn = transcript.prepare(ChatRequest(messages, Toolbox([add]).schemas))
-    assert turn.conversation_index == 0
+    assert turn.parent.number == 0
     assert form.tokenizer.decode(turn.tokens).endswith(
         "<|call|><|start|>functions.add<|message|>3<|end|><|start|>assistant"
     )

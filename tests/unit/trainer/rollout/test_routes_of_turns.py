@@ -3,7 +3,7 @@
 import numpy as np
 
 from nrl_trainer.backends.packed_batch import PackedBatch
-from nrl_trainer.rollout.workflows.transcript import _extended
+from nrl_trainer.rollout.workflows.turn_tree import RecordedTurn, samples_of
 from nrl_trainer.samples import Completion, Routes, Sample
 
 
@@ -14,9 +14,11 @@ def completion(tokens, prompt, expert):
 
 
 def test_each_turn_keeps_the_routes_with_which_it_was_sampled():
-    first = Sample([1, 2], completion([3, 4], [1, 2], expert=7))
+    first = RecordedTurn(0, 0, [1, 2], completion([3, 4], [1, 2], expert=7), (), None)
     second_prompt = [1, 2, 3, 4, 5]
-    both = _extended(first, second_prompt, completion([6, 7], second_prompt, expert=200))
+    second = RecordedTurn(1, 0, second_prompt, completion([6, 7], second_prompt, expert=200), (), None)
+    first.children.append(second)
+    (both,) = samples_of([first, second])
     demonstration = Sample([8], Completion([9, 10], []))
     packed = PackedBatch.of([both, demonstration], total_multiple=10)
     assert packed.inputs.tolist() == [1, 2, 3, 4, 5, 6, 8, 9, 0, 0]

@@ -81,7 +81,7 @@ def test_an_id_of_a_padded_model_may_come_back_if_the_model_sampled_it():
     transcript = new_transcript()
     padding = len(tokenizer_of("qwen2_5"))
     take_turn(transcript, TokenRequest(ids("q")), [padding])
-    assert transcript.prepare(TokenRequest([*ids("q"), padding, *ids("x")])).conversation_index == 0
+    assert transcript.prepare(TokenRequest([*ids("q"), padding, *ids("x")])).parent.number == 0
 
 
 @pytest.mark.parametrize(("prompt", "text"), [("q", "a"), ("q So: ", "So: a")])

@@ -7,15 +7,11 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from tests.support.trainer.endpoint_agents import openai_client
 from tests.support.trainer.workflow_bench import END, ON_GPUS, WorkflowBench, call
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 HI = [{"role": "user", "content": "hi"}]
-
-
-def client_of(episode, **changes):
-    settings = {"base_url": episode.base_url, "api_key": episode.api_key, "max_retries": 0} | changes
-    return openai.OpenAI(**settings, http_client=openai.DefaultHttpxClient(trust_env=False, verify=False))
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -30,7 +26,7 @@ def test_a_conversation_with_tools_is_one_sample(streams):
             with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
                 return stream.get_final_completion()
 
-        with client_of(episode) as client:
+        with openai_client(episode) as client:
             seen.append(complete())
             message = seen[0].choices[0].message
             parts = [{"type": "text", "text": "3"}]
@@ -54,7 +50,7 @@ def test_limits_are_kept_and_sampling_settings_are_ignored_aloud(caplog):
     choices = []
 
     def solve(episode):
-        with client_of(episode) as client:
+        with openai_client(episode) as client:
             for settings in (
                 {"max_completion_tokens": 2, "temperature": 0, "top_p": 0.1},
                 {"stop": ["b"], "max_tokens": 10**6, "temperature": 0},
@@ -87,7 +83,7 @@ def test_what_cannot_be_served_gets_an_error_of_openais_shape():
     }
 
     def solve(episode):
-        with client_of(episode) as client:
+        with openai_client(episode) as client:
             for words, changes in cases.items():
                 with pytest.raises(openai.BadRequestError) as refusal:
                     client.chat.completions.create(**{"model": "any", "messages": HI} | changes)
@@ -105,12 +101,12 @@ def test_a_key_is_one_episodes_and_the_port_closes_with_the_run():
 
     def solve(episode):
         for key in ["wrong", *keys]:
-            with client_of(episode, api_key=key) as client, pytest.raises(openai.AuthenticationError) as refusal:
+            with openai_client(episode, api_key=key) as client, pytest.raises(openai.AuthenticationError) as refusal:
                 client.chat.completions.create(model="any", messages=HI)
             assert refusal.value.code == "invalid_api_key"
         keys.append(episode.api_key)
         urls.add(episode.base_url)
-        with client_of(episode) as client:
+        with openai_client(episode) as client:
             client.chat.completions.create(model="any", messages=episode.messages)
 
     bench = WorkflowBench(solve, lambda prompt: prompt.split("question ")[1][0] + END, concurrency=1, retries=0)
@@ -127,7 +123,7 @@ def test_a_reply_whose_client_has_left_is_not_learned():
     left = []
 
     def solve(episode):
-        with client_of(episode) as client:
+        with openai_client(episode) as client:
             with pytest.raises(openai.APITimeoutError):
                 client.chat.completions.create(model="any", messages=HI, timeout=0.3)
             client.models.list()  # By now the server has seen it leave.

@@ -9,7 +9,7 @@ from nrl_trainer.infrastructure import InfrastructureFault
 from nrl_trainer.rollout.episodes.messages import EpisodeError, EpisodeResult, EpisodeTask
 from nrl_trainer.rollout.workflows.context import WorkflowContext
 from nrl_trainer.rollout.workflows.episode_try import ServiceTimeout
-from nrl_trainer.rollout.workflows.request_queue import ChatResponse, TurnRequest
+from nrl_trainer.rollout.workflows.request_queue import OUT_OF_ROOM, ChatRequest, ChatResponse, TurnRequest
 from nrl_trainer.rollout.workflows.threads import RunningCall
 from nrl_trainer.rollout.workflows.transcript import Transcript, Turn
 from nrl_trainer.samples import Completion, Request, derive_seed
@@ -112,6 +112,9 @@ class EpisodeRunner:
         except Exception as error:  # noqa: BLE001 - the messages are the workflow's, so it gets the error
             self._respond(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
             return
+        if isinstance(chat_request, ChatRequest) and chat_request.only_counts:
+            self._respond(ChatResponse(prompt_tokens=len(turn.tokens)))
+            return
         self._turn = turn
         if turn_number >= self._limits.max_turns or len(turn.tokens) >= self._context.max_length:
             self._try.queue.truncated = True
@@ -149,7 +152,9 @@ class EpisodeRunner:
         outcome = self._call.outcome
         returned = outcome.result() if outcome.done() and not outcome.exception() else None
         self.abort()
-        if not error:
+        # An agent that the endpoint has ended for lack of room is truncated, and has not failed.
+        if not error or (self._try.queue.truncated and OUT_OF_ROOM in str(error)):
+            error = None
             try:
                 self.result = EpisodeResult(self._build_episode(returned), self._errors, self._faults)
                 return

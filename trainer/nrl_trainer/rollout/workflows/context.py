@@ -36,7 +36,7 @@ class WorkflowContext:
         self.workflow_fns = workflow_fns  # With the keys of `spec.players`.
         self.chat = chat
         self.max_length = max_length
-        self.turn_tokenizer = TurnTokenizer(chat, spec.data.reply_prefix, spec.model.name)
+        self.turn_tokenizer = TurnTokenizer(chat, spec.data.reply_prefix, spec.model.name, max_length)
         self.wakeup = threading.Event()  # It is set when an episode makes a request or ends.
         self._spec = spec
         self._sandboxes = sandboxes

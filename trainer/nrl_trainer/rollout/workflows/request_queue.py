@@ -6,9 +6,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from nrl_trainer.data.conversations.reasoning import REASONING
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Messages
-from nrl_trainer.rollout.workflows.tool_calls import ToolCall
+from nrl_trainer.rollout.workflows.tool_calls import THINKING_MARKS, ToolCall, split_thinking
+
+# The endpoint's error has these words. By them the runner knows it in whatever a client library raises.
+OUT_OF_ROOM = "the episode has run out of tokens or of turns"
 
 
 class EpisodeAborted(BaseException):
@@ -23,6 +27,9 @@ class ChatRequest:
     tools: list[dict[str, Any]] = field(default_factory=list)  # Their JSON schemas.
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    # A client library rewrites a history by habit. A workflow that changes its own messages means the change.
+    match_by_meaning: bool = False
+    only_counts: bool = False  # Whether it asks for `prompt_tokens` alone, and takes no turn.
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,12 @@ class ChatResponse:
     prompt_tokens: int = 0
     tokens: list[int] = field(default_factory=list)  # With the one that stopped it.
     logprobs: list[float] = field(default_factory=list)
+    stop_string: str | None = None  # The one that ended it.
+    starts_in_thinking: bool = False  # Whether the chat template opened the thinking with which `content` begins.
+
+    @property
+    def is_out_of_room(self) -> bool:
+        return self.truncated and not self.tokens
 
     @property
     def completion_tokens(self) -> int:
@@ -63,8 +76,17 @@ class ChatResponse:
             message["tool_calls"] = valid_calls
         return message
 
+    def message_with_thinking_apart(self) -> dict[str, Any]:
+        """Returns the message with only the answer as its content, and the thinking before that under `REASONING`."""
+        openings = tuple(marks.opening for marks in THINKING_MARKS)
+        if not self.starts_in_thinking and not self.content.lstrip().startswith(openings):
+            return self.message()
+        text = openings[0] + self.content if self.starts_in_thinking else self.content
+        thought, answer = split_thinking(text, THINKING_MARKS)
+        return self.message() | {"content": answer} | ({REASONING: thought} if thought else {})
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class PendingRequest:
     """A chat request that has yet to be answered."""
 
@@ -87,6 +109,9 @@ class RequestQueue:
         pending = PendingRequest(request, Future(), CLOCK.now())
         with self._lock:
             self.require_open()
+            # The first stays even if it is cancelled, since an engine may be at work on it.
+            for abandoned in [other for other in list(self._pending)[1:] if other.response.cancelled()]:
+                self._pending.remove(abandoned)
             self._pending.append(pending)
         self._wakeup.set()
         return pending.response
@@ -96,11 +121,13 @@ class RequestQueue:
             raise EpisodeAborted
 
     def peek(self) -> PendingRequest | None:
-        return self._pending[0] if self._pending else None
+        with self._lock:
+            return self._pending[0] if self._pending else None
 
     def pop(self) -> Future[ChatResponse] | None:
         """Removes the first request, and returns the future of its response if that is still awaited."""
-        response = self._pending.popleft().response
+        with self._lock:
+            response = self._pending.popleft().response
         return response if response.set_running_or_notify_cancel() else None
 
     def close(self) -> bool:

@@ -33,7 +33,11 @@ class TurnEnd:
 class TurnTokenizer:
     """Tokenizes a workflow's messages with the model's chat template, and decodes its completions."""
 
-    def __init__(self, chat: ChatRenderer, completion_prefix: str | None, model_name: str) -> None:
+    def __init__(
+        self, chat: ChatRenderer, completion_prefix: str | None, model_name: str, max_length: int | None = None
+    ) -> None:
+        """Of a text with far more than `max_length` tokens, only a start that is also past it gets tokenized."""
+        self._max_length = max_length
         self.prefix = completion_prefix or ""
         self._chat = chat
         self._channels = Channels(str(chat.tokenizer.chat_template))
@@ -146,6 +150,10 @@ class TurnTokenizer:
         return self._chat.encode(rendered.rpartition(_PLACEHOLDER)[2])
 
     def _encode(self, text: str) -> list[int]:
+        if self._max_length:
+            spaced = text.replace(_TOKEN_BREAK, " ")
+            start = self._chat.truncate_if_huge(spaced, self._max_length)
+            text = start if len(start) < len(spaced) else text
         return [token for part in text.split(_TOKEN_BREAK) for token in self._chat.encode(part)]
 
     def _escape_special_tokens(self, value: Any) -> Any:

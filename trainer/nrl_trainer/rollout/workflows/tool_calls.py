@@ -1,6 +1,7 @@
 """Reads the tool calls of a completion, with transformers' response parser."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from nrl_trainer.rollout.workflows.call_forms import HERMES, PLAIN_JSON_FORMS, C
 
 ToolSchemas = list[dict[str, Any]]
 # Prompts ask for these two tags as plain text, and may ask for calls within them.
-_THINKING_MARKS = [marks for marks in thinking.USUAL_MARKS if marks.opening not in ("<thinking>", "<reasoning>")]
+THINKING_MARKS = [marks for marks in thinking.USUAL_MARKS if marks.opening not in ("<thinking>", "<reasoning>")]
 _NINE_CHARACTER_ID = regex.compile("[A-Za-z0-9]{9}")
 
 
@@ -68,9 +69,9 @@ class CallParser:
                 text = text[: span.start] + "_" * (span.end - span.start) + text[span.end :]
         if starts_in_thinking and not any(marks.closing in text for marks in thinking.USUAL_MARKS):
             return None
-        ends = [text.rindex(marks.closing) + len(marks.closing) for marks in _THINKING_MARKS if marks.closing in text]
+        ends = [text.rindex(marks.closing) + len(marks.closing) for marks in THINKING_MARKS if marks.closing in text]
         start = max(ends, default=0)
-        is_reopened = text[start:].lstrip().startswith(tuple(marks.opening for marks in _THINKING_MARKS))
+        is_reopened = text[start:].lstrip().startswith(tuple(marks.opening for marks in THINKING_MARKS))
         return None if is_reopened else start
 
     def _read_spans(self, text: str, tools: ToolSchemas, truncated: bool) -> list[tuple[CallSpan, list[ToolCall]]]:
@@ -96,6 +97,20 @@ class CallParser:
             return [_malformed(form, span, f"the call is not valid JSON ({error}); write {self.example}")]
         valid_calls = [call for call in calls if call]
         return valid_calls if calls and all(calls) else wrong_form
+
+
+def split_thinking(text: str, all_marks: Sequence[thinking.ThinkingMarks]) -> tuple[str, str]:
+    """Returns a text's thinking, without its marks, and the answer. The opening mark may have been the template's."""
+    ends = [text.rindex(marks.closing) + len(marks.closing) for marks in all_marks if marks.closing in text]
+    start = max(ends, default=0)
+    if text[start:].lstrip().startswith(tuple(marks.opening for marks in all_marks)):
+        start = len(text)
+    if not start:
+        return "", text
+    thought = text[:start]
+    for marks in all_marks:
+        thought = thought.replace(marks.opening, "").replace(marks.closing, "\n\n")
+    return thought.strip(), text[start:].lstrip("\n")
 
 
 def _parse_response(form: CallForm, text: str, tools: ToolSchemas) -> Any:
