@@ -3,7 +3,7 @@
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from nrl_api import names
 from nrl_api.errors import UserError
-from nrl_api.spec.episodes import PLAYERS
+from nrl_api.spec.episodes import WORKFLOW_FIELDS
 from nrl_operator.manifests.containers import RAY
 from nrl_operator.manifests.jobs import PRESTOP_LOCK_FOLDER
 from nrl_operator.policy.pod_state import PodState
@@ -62,4 +62,4 @@ def _explain_no_pods(run: Object, role: str | None) -> str:
 def _plays_episodes(spec: Object) -> bool:
     data = spec.get("data", {})
     owners = [spec, *data.get("mixture", ()), *data.get("eval", ())]
-    return any(player in owner for owner in owners for player in PLAYERS)
+    return any(field in owner for owner in owners for field in WORKFLOW_FIELDS)

@@ -48,16 +48,15 @@ def require_steps_left(name: str, old: Spec, new: Spec, step: int, *, has_finish
     if new.entrypoint or new.mode == "evaluate":
         return
     training = new.training
-    old_warm_up_steps, warm_up_steps = (spec.warm_up.steps if spec.warm_up else 0 for spec in (old, new))
-    if step and warm_up_steps != old_warm_up_steps:
+    if step and new.warm_up_steps != old.warm_up_steps:
         raise UserError("spec.warmUp.steps: cannot change once the run has saved; launch a new run")
-    if not training.epochs and training.steps + warm_up_steps < step:
+    if not training.epochs and training.steps + new.warm_up_steps < step:
         raise UserError(f"spec.training.steps: {name} is at step {step} already; ask for more, or go back with --step")
     if training.epochs:
         has_steps_left = training.epochs > (old.training.epochs or 0)
         more = f"training.epochs={2 * (old.training.epochs or training.epochs):g}"
     else:
-        has_steps_left = training.steps + warm_up_steps > step
+        has_steps_left = training.steps + new.warm_up_steps > step
         more = f"training.steps={2 * training.steps}"
     if has_finished and not has_steps_left:
         raise UserError(

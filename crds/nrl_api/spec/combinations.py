@@ -16,7 +16,7 @@ from nrl_api.schema.cel import (
 )
 from nrl_api.schema.markers import Needs, paths_marked
 from nrl_api.spec.data import EvalSet, Source
-from nrl_api.spec.episodes import PLAYERS
+from nrl_api.spec.episodes import WORKFLOW_FIELDS
 from nrl_api.spec.modes import Evaluation
 from nrl_api.spec.presets import OFFLINE
 from nrl_api.spec.teachers import HAS_TEACHER
@@ -75,8 +75,8 @@ def _data_rules() -> Iterator[ValidationRule]:
 def _reward_rules() -> Iterator[ValidationRule]:
     sources_have_own = all_have("data.mixture", "rewards")
     eval_sets_have_own = all_have("data.eval", "rewards")
-    sources_are_scored = all_have("data.mixture", "rewards", *PLAYERS)
-    eval_sets_are_scored = all_have("data.eval", "rewards", *PLAYERS)
+    sources_are_scored = all_have("data.mixture", "rewards", *WORKFLOW_FIELDS)
+    eval_sets_are_scored = all_have("data.eval", "rewards", *WORKFLOW_FIELDS)
     yield ValidationRule(
         "rewards",
         _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_are_scored & ~_DISTILLS,

@@ -185,7 +185,7 @@ class DataSet(Strict):
         return self
 
 
-_ONE_PLAYER_RULES = (
+_WORKFLOW_RULES = (
     ValidationRule("environment", given("environment") & given("workflow"), "give it or workflow, not both"),
 )
 
@@ -203,11 +203,11 @@ class ScoredSet(DataSet):
         default=None, description="The environment for this set's rows, in place of the run's workflow or environment."
     )
 
-    rules = (*DataSet.rules, *cel_rules(_ONE_PLAYER_RULES))
+    rules = (*DataSet.rules, *cel_rules(_WORKFLOW_RULES))
 
     @model_validator(mode="after")
-    def _check_one_player(self) -> Self:
-        enforce(_ONE_PLAYER_RULES, self.document())
+    def _check_workflow(self) -> Self:
+        enforce(_WORKFLOW_RULES, self.document())
         return self
 
 

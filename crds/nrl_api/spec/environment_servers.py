@@ -18,7 +18,7 @@ class EnvironmentServer:
 
     name: str  # That of its service.
     environment: Environment
-    fields: tuple[str, ...]  # Keys of `Spec.players`.
+    fields: tuple[str, ...]  # Keys of `Spec.workflows`.
 
     @property
     def variable(self) -> str:
@@ -28,7 +28,7 @@ class EnvironmentServer:
 
 def servers(spec: Spec) -> list[EnvironmentServer]:
     """Returns the run's servers. Environments that differ only in the limits on their episodes share one."""
-    environments = {field: player for field, player in spec.players.items() if isinstance(player, Environment)}
+    environments = {field: workflow for field, workflow in spec.workflows.items() if isinstance(workflow, Environment)}
     taken_names = {service.name for service in spec.services or ()}
     free_names = (name for number in count(1) if (name := f"env-{number}") not in taken_names)
     found = []

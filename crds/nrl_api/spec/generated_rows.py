@@ -6,13 +6,13 @@ from nrl_api.schema.base import FieldError
 from nrl_api.spec.data import ENVIRONMENT_TASKS, Data, DataSet, EvalSet
 from nrl_api.spec.environment import Environment
 
-PlayerOf = Callable[[str], object]  # Gives the workflow or the environment for a field under `spec.data`, if any.
+WorkflowOf = Callable[[str], object]  # Gives the workflow or the environment for a field under `spec.data`, if any.
 
 
-def require_valid(data: Data, player_of: PlayerOf) -> None:
+def require_valid(data: Data, workflow_of: WorkflowOf) -> None:
     """Refuses tasks that have no environment, and evaluation rows that are trained on."""
     generated = {field: data_set for field, data_set in data.sets.items() if data_set.rows}
-    origins = {field: _origin(field, data_set, player_of(field)) for field, data_set in generated.items()}
+    origins = {field: _origin(field, data_set, workflow_of(field)) for field, data_set in generated.items()}
     training_sets = {field: data_set for field, data_set in generated.items() if not isinstance(data_set, EvalSet)}
     for field, data_set in generated.items():
         if field in training_sets:
@@ -29,18 +29,18 @@ def require_valid(data: Data, player_of: PlayerOf) -> None:
                 )
 
 
-def _origin(field: str, data_set: DataSet, player: object) -> object:
+def _origin(field: str, data_set: DataSet, workflow: object) -> object:
     """Returns a value that two sets share if they make the same row of the same number."""
     if data_set.path != ENVIRONMENT_TASKS:
         return data_set.path
     if field in ("warmUp", "expert"):
         raise FieldError(f"data.{field}.path", "an environment's tasks are no demonstrations; name a file of those")
-    if not isinstance(player, Environment):
+    if not isinstance(workflow, Environment):
         raise FieldError(f"data.{field}.path", "these rows have no environment to take tasks from; give environment")
-    if player.kind == "verifiers" and isinstance(data_set, EvalSet) and data_set.first_row is None:
+    if workflow.kind == "verifiers" and isinstance(data_set, EvalSet) and data_set.first_row is None:
         raise FieldError(
             f"data.{field}.firstRow",
             "required, since verifiers' task sets end; give the number of the first task that is not trained on",
         )
-    selection = (player.args or {}).get("taskset") if player.kind == "verifiers" else player.args
-    return player.kind, player.name or player.image, selection
+    selection = (workflow.args or {}).get("taskset") if workflow.kind == "verifiers" else workflow.args
+    return workflow.kind, workflow.name or workflow.image, selection

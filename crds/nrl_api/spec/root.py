@@ -254,37 +254,47 @@ class Spec(Strict):
         return lists
 
     @property
-    def players(self) -> dict[str, Workflow | Environment]:
+    def workflows(self) -> dict[str, Workflow | Environment]:
         """The run's workflow or environment, and that of each data set that has its own, by its path under `spec`."""
         owners: dict[str, Spec | ScoredSet] = {"": self}
         owners |= {f"data.{path}.": data_set for path, data_set in self._scored_sets().items()}
-        players: dict[str, Workflow | Environment] = {}
+        workflows: dict[str, Workflow | Environment] = {}
         for prefix, owner in owners.items():
             if owner.workflow:
-                players[f"{prefix}workflow"] = owner.workflow
+                workflows[f"{prefix}workflow"] = owner.workflow
             if owner.environment:
-                players[f"{prefix}environment"] = owner.environment
-        return players
+                workflows[f"{prefix}environment"] = owner.environment
+        return workflows
 
-    def player_field(self, data_field: str) -> str | None:
-        """Returns the key in `players` for the rows of `spec.data.<data_field>`, or None if they take a single turn."""
-        players = self.players
-        candidates = (f"{prefix}{key}" for prefix in (f"data.{data_field}.", "") for key in episodes.PLAYERS)
-        return next((field for field in candidates if field in players), None)
+    def workflow_field(self, data_field: str) -> str | None:
+        """Returns the key in `workflows` for the rows of `spec.data.<data_field>`, or None for single turns."""
+        workflows = self.workflows
+        candidates = (f"{prefix}{key}" for prefix in (f"data.{data_field}.", "") for key in episodes.WORKFLOW_FIELDS)
+        return next((field for field in candidates if field in workflows), None)
+
+    def workflow_of(self, data_field: str) -> Workflow | Environment | None:
+        """Returns the workflow or the environment for the rows of `spec.data.<data_field>`, if they have one."""
+        field = self.workflow_field(data_field)
+        return self.workflows[field] if field else None
 
     @property
     def sandbox_pool(self) -> SandboxPoolSpec | None:
         """The run's `sandbox`, or the default pool if something of the spec cannot do without one."""
         rewards = (reward for rewards in self.reward_lists.values() for reward in rewards)
-        players = self.players.values()
-        is_needed = any(reward.name == "code" for reward in rewards) or any(player.uses_sandboxes for player in players)
-        return self.sandbox or (SandboxPoolSpec() if is_needed else None)
+        has_code_reward = any(reward.name == "code" for reward in rewards)
+        has_built_in_tools = any(workflow.uses_sandboxes for workflow in self.workflows.values())
+        return self.sandbox or (SandboxPoolSpec() if has_code_reward or has_built_in_tools else None)
 
     @property
     def workers(self) -> dict[str, Workers]:
         """All groups of Ray's worker pods that the run has, by role."""
-        episode_pods = {"episodes": (self.cluster.episodes or Replicas()).as_workers()} if self.players else {}
+        episode_pods = {"episodes": (self.cluster.episodes or Replicas()).as_workers()} if self.workflows else {}
         return self.cluster.workers | episode_pods
+
+    @property
+    def warm_up_steps(self) -> int:
+        """The number of SFT steps before the algorithm's own."""
+        return self.warm_up.steps if self.warm_up else 0
 
     def _scored_sets(self) -> dict[str, ScoredSet]:
         data_sets = self.data.sets if self.data else {}
@@ -306,11 +316,11 @@ class Spec(Strict):
                 names[f"{path}[{index}].name"] = reward.name
         for path, name in self.algorithm.functions.items():
             names[f"algorithm.{path}"] = name
-        for path, player in self.players.items():
-            if isinstance(player, Workflow) and player.name:
-                names[f"{path}.name"] = player.name
-            if isinstance(player, Environment) and player.kind == "openenv" and player.name:
-                names[f"{path}.name"] = player.name
+        for path, workflow in self.workflows.items():
+            if isinstance(workflow, Workflow) and workflow.name:
+                names[f"{path}.name"] = workflow.name
+            if isinstance(workflow, Environment) and workflow.kind == "openenv" and workflow.name:
+                names[f"{path}.name"] = workflow.name
         for path, data_set in (self.data.sets if self.data else {}).items():
             if data_set.row_function:
                 names[f"data.{path}.path"] = data_set.row_function
@@ -371,7 +381,7 @@ class TrainingSpec(Spec):
 
     @model_validator(mode="after")
     def _check_generated_rows(self) -> Self:
-        generated_rows.require_valid(self.data, lambda field: self.players.get(self.player_field(field) or ""))
+        generated_rows.require_valid(self.data, self.workflow_of)
         return self
 
     @model_validator(mode="after")
@@ -399,8 +409,8 @@ class TrainingSpec(Spec):
     @model_validator(mode="after")
     def _check_that_each_set_is_scored(self) -> Self:
         for path in self._scored_sets():
-            player = self.players.get(self.player_field(path) or "")
-            has_only_tools = isinstance(player, Workflow) and player.tools
+            workflow = self.workflow_of(path)
+            has_only_tools = isinstance(workflow, Workflow) and workflow.tools
             is_distilled = self.algorithm.name == "distill" and self.teacher_of(path)
             if has_only_tools and not (self.rewards or f"data.{path}.rewards" in self.reward_lists or is_distilled):
                 raise FieldError(f"data.{path}.rewards", "required, since built-in tools give no reward")
@@ -444,19 +454,19 @@ class TrainingSpec(Spec):
         engines_have_gpus = (self.cluster.rollout or self.cluster.trainer).gpus
         # The episodes that fill an OpenEnv server would wait, for their turn, for one that waits for a session.
         has_openenv = any(
-            isinstance(player, Environment) and player.kind == "openenv" for player in self.players.values()
+            isinstance(workflow, Environment) and workflow.kind == "openenv" for workflow in self.workflows.values()
         )
         return not (engines_have_gpus or self.rollout.max_staleness or has_openenv)
 
     @property
-    def players_with_sandboxes(self) -> set[str]:
-        """The keys of those `players` whose episodes may take a sandbox."""
+    def workflows_with_sandboxes(self) -> set[str]:
+        """The keys of those `workflows` whose episodes may take a sandbox."""
         if not self.sandbox_pool:
             return set()
         return {
             field
-            for field, player in self.players.items()
-            if isinstance(player, Workflow) or player.kind == "verifiers"
+            for field, workflow in self.workflows.items()
+            if isinstance(workflow, Workflow) or workflow.kind == "verifiers"
         }
 
     @property
@@ -485,7 +495,7 @@ class TrainingSpec(Spec):
 
     def is_only_distilled(self, data_field: str) -> bool:
         """Whether the completions for `spec.data.<data_field>` have a teacher, and nothing that scores them."""
-        if self.algorithm.name != "distill" or self.rewards or self.player_field(data_field) or self.mode == "learn":
+        if self.algorithm.name != "distill" or self.rewards or self.workflow_field(data_field) or self.mode == "learn":
             return False
         is_sampled_for = data_field.startswith(("train", "mixture"))
         return is_sampled_for and f"data.{data_field}.rewards" not in self.reward_lists
@@ -501,7 +511,7 @@ class TrainingSpec(Spec):
         return self.algorithm.round_size or self.training.batch_size
 
     def _episode_tokens(self, max_new_tokens: int) -> int:
-        if self.players or not self.algorithm.is_online:
+        if self.workflows or not self.algorithm.is_online:
             return self.data.max_tokens
         one_turn = self.data.max_prompt_tokens + max_new_tokens
         # The API server fills in the default, which must not cut short a `maxNewTokens` that the user did give.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from nrl_api.schema.base import Json
 from nrl_api.schema.cel import Predicate, ValidationRule, all_have, among, given, some_has
 from nrl_api.spec.algorithm import GROUP_ADVANTAGES
-from nrl_api.spec.episodes import PLAYERS
+from nrl_api.spec.episodes import WORKFLOW_FIELDS
 
 _SOURCE_HAS_TEACHER = some_has("data.mixture", "teacher")
 HAS_TEACHER = given("algorithm.teacher") | _SOURCE_HAS_TEACHER
@@ -16,7 +16,7 @@ _NEEDS_TEACHER = (
     | given("algorithm.teacherTopK", "algorithm.teacherWeight")
 )
 # Whether anything scores the completions that are trained on. Those in a buffer have been scored.
-_SCORERS = ("rewards", *PLAYERS)
+_SCORERS = ("rewards", *WORKFLOW_FIELDS)
 HAS_TRAINING_REWARDS = given(*_SCORERS) | some_has("data.mixture", *_SCORERS) | among("mode", "learn")
 _COMPARES_WITHIN_GROUPS = ~given("algorithm.advantage") | among("algorithm.advantage", *GROUP_ADVANTAGES)
 

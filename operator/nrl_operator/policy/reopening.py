@@ -69,8 +69,7 @@ def _has_more_steps(observed: Observed, spec: Spec) -> bool:
     if old and old.steps is not None:
         return spec.training.steps > old.steps
     progress = observed.status.progress
-    warm_up_steps = spec.warm_up.steps if spec.warm_up else 0
-    return progress is not None and spec.training.steps + warm_up_steps > (progress.total_steps or progress.step)
+    return progress is not None and spec.training.steps + spec.warm_up_steps > (progress.total_steps or progress.step)
 
 
 def _program_hash(spec: Spec) -> str:

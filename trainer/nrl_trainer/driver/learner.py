@@ -71,7 +71,7 @@ class Learner:
         """Takes the step after `state`."""
         warm_up = self.spec.warm_up
         training = self.spec.training
-        warm_up_steps = warm_up.steps if warm_up else 0
+        warm_up_steps = self.spec.warm_up_steps
         step = state.step + 1 - warm_up_steps  # Counted from the end of the warm-up.
         critic_only_steps = self.spec.algorithm.critic.warm_up_steps  # The policy's schedule begins after them.
         scheduled_steps = self.total_steps - warm_up_steps - critic_only_steps

@@ -15,7 +15,7 @@ class StepSchedule:
     def __init__(self, inputs: RunInputs) -> None:
         self._spec = inputs.spec
         self._inputs = inputs
-        self.warm_up_steps = inputs.spec.warm_up.steps if inputs.spec.warm_up else 0
+        self.warm_up_steps = inputs.spec.warm_up_steps
         self._rows_to_draw = None  # Only if the steps draw different numbers of rows, until the epochs are over.
         if inputs.total_steps and inputs.spec.training.epochs and inputs.spec.algorithm.sampling != "all":
             self._rows_to_draw = settings.rows_of_all_epochs(inputs.spec, inputs.data, inputs.buffer)

@@ -59,7 +59,7 @@ def error_metrics(groups: Sequence[Group], sampled: int) -> dict[str, float]:
 
 def reports_replays(spec: TrainingSpec) -> bool:
     """Whether each step has the metric `replays`. In any other run, only a step that lost an episode worker has."""
-    has_environment = any(isinstance(player, Environment) for player in spec.players.values())
+    has_environment = any(isinstance(workflow, Environment) for workflow in spec.workflows.values())
     return spec.has_engines and bool(spec.sandbox_pool or spec.services or has_environment)
 
 

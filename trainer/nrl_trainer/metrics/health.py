@@ -72,8 +72,7 @@ class HealthChecker:
 
     def _rows_of_current_objective(self, rows: Sequence[Row]) -> Sequence[Row]:
         """Leaves out the warm-up once it is over, since the steps after it have another objective."""
-        warm_up_steps = self.spec.warm_up.steps if self.spec.warm_up else 0
-        return [row for row in rows if row["step"] > warm_up_steps] or rows
+        return [row for row in rows if row["step"] > self.spec.warm_up_steps] or rows
 
     def _cause_of_missing_signal(self, window: _Window) -> str:
         if all("gradNorm" not in row for row in window.rows):

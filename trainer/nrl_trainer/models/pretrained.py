@@ -243,7 +243,7 @@ def max_sample_length(spec: TrainingSpec, config: Any) -> int:
     requested = spec.max_episode_tokens
     context = context_length(config)
     limits = {f"the model's {context} tokens": context} if context else {}
-    if spec.players:
+    if spec.workflows:
         limits[f"spec.data.maxTokens, {requested}"] = requested
     for limit, tokens in limits.items():
         if spec.has_engines and spec.rollout.max_new_tokens >= tokens:

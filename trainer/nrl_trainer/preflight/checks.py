@@ -70,7 +70,7 @@ def check_run(
     image = ImageChecks(spec, findings, local=local)
     rewards = RewardChecks(spec, code_snapshot, image, findings)
     loaded = {
-        field: check(f"spec.{field}", partial(load_workflow, spec, field, project, workdir)) for field in spec.players
+        field: check(f"spec.{field}", partial(load_workflow, spec, field, project, workdir)) for field in spec.workflows
     }
     workflows = {field: workflow for field, workflow in loaded.items() if workflow}
     if local and spec.sandbox_pool:
@@ -193,7 +193,7 @@ def _check_columns(
     for field, table in data_checks.tables.items():
         if spec.algorithm.is_online and field not in ("warmUp", "expert"):
             rewards.check_columns(field, table, data_checks.answer_columns[field])
-            if workflow := workflows.get(spec.player_field(field) or ""):
+            if workflow := workflows.get(spec.workflow_field(field) or ""):
                 findings.check(f"spec.{workflow.field}", partial(workflow.require_fit, table.columns))
 
 

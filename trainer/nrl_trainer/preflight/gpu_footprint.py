@@ -276,6 +276,6 @@ def _micro_batch_tokens(spec: TrainingSpec, shape: ModelShape) -> int:
 
 def _groups_share_prefix(spec: TrainingSpec, shape: ModelShape) -> bool:
     """Whether every sample is one completion to its group's prompt, and that prompt is certain to be computed once."""
-    only_completions = spec.has_engines and not (spec.players or spec.warm_up or spec.algorithm.expert)
+    only_completions = spec.has_engines and not (spec.workflows or spec.warm_up or spec.algorithm.expert)
     shares = spec.training.share_prompts and spec.training.backend == "fsdp" and not shape.has_vision_tower
     return only_completions and shares and shape.can_share_prompts

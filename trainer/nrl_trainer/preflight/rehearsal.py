@@ -143,7 +143,7 @@ def _in_words(parallelism: Parallelism) -> str:
 def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
     """Changes the rewards, the auxiliary models and the lengths in `document`, so that the miniature can use them."""
     data = document["data"]
-    if "rewards" in document or spec.players:
+    if "rewards" in document or spec.workflows:
         _add_noise_reward(document)
     for data_set in (*data.get("mixture", ()), *data.get("eval", ())):
         if "rewards" in data_set:

@@ -45,7 +45,7 @@ class RunInputs:
 
     def length_limit(self, data_field: str) -> LengthLimit:
         """Returns a data set's limit on a completion's length, or on a whole conversation's if it has several turns."""
-        if self.spec.player_field(data_field) or not self.spec.algorithm.is_online:
+        if self.spec.workflow_field(data_field) or not self.spec.algorithm.is_online:
             return LengthLimit(self.model.max_length, True)
         return LengthLimit(self.spec.rollout.max_new_tokens, False)
 

@@ -43,12 +43,12 @@ def total_steps(
     if spec.mode == "evaluate":
         return 0
     if not training.epochs:
-        return _warm_up_steps(spec) + training.steps
+        return spec.warm_up_steps + training.steps
     num_rows = rows_of_all_epochs(spec, data, buffer)
     if not num_rows:
         return None
-    steps_from_the_start = _warm_up_steps(spec) + math.ceil(num_rows / spec.round_size)
-    if not resume_point or resume_point.step <= _warm_up_steps(spec):
+    steps_from_the_start = spec.warm_up_steps + math.ceil(num_rows / spec.round_size)
+    if not resume_point or resume_point.step <= spec.warm_up_steps:
         return steps_from_the_start
     # The earlier steps may have had another size, so the rows that are left decide.
     rows_left = max(0, num_rows - resume_point.stored.manifest.cursor)
@@ -66,14 +66,10 @@ def rows_of_all_epochs(spec: TrainingSpec, data: DataSets | None, buffer: Experi
 def require_policy_steps(spec: TrainingSpec, steps: int | None) -> None:
     """Refuses a run of `steps` steps in all of which only the critic would learn."""
     critic_steps = spec.algorithm.critic.warm_up_steps
-    if spec.learns and steps and critic_steps >= steps - _warm_up_steps(spec):
+    if spec.learns and steps and critic_steps >= steps - spec.warm_up_steps:
         raise UserError(
             f"spec.algorithm.critic.warmUpSteps: {critic_steps} leaves the policy no step; ask for more steps"
         )
-
-
-def _warm_up_steps(spec: TrainingSpec) -> int:
-    return spec.warm_up.steps if spec.warm_up else 0
 
 
 def _rows_per_epoch(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:

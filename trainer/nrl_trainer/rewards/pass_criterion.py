@@ -64,5 +64,5 @@ def require_known_label(label: str, rewards: list[Reward], spec: TrainingSpec, p
     """Refuses a label that cannot occur. The keys that a function or a workflow returns are not known yet."""
     reward_labels = [reward.curve for reward in rewards]
     function_prefixes = tuple(f"{reward.curve}." for reward in rewards if reward.name not in BUILT_IN)
-    if not (label in reward_labels or label.startswith(function_prefixes) or spec.players):
+    if not (label in reward_labels or label.startswith(function_prefixes) or spec.workflows):
         raise UserError(f"{problem}; {suggestion(label, reward_labels)}")

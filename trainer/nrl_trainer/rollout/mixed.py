@@ -28,7 +28,7 @@ class MixedSampler:
 
     def submit(self, request: RolloutRequest) -> None:
         data_fields = {prompt.field for prompt in request.prompts}
-        multi_turn_fields = set(filter(self._spec.player_field, data_fields))
+        multi_turn_fields = set(filter(self._spec.workflow_field, data_fields))
         rows_by_sampler: dict[Sampler, list[int]] = {self._single_turn: [], self._episodes: []}
         for row, prompt in enumerate(request.prompts):
             rows_by_sampler[self._episodes if prompt.field in multi_turn_fields else self._single_turn].append(row)

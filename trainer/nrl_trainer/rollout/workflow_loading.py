@@ -10,13 +10,13 @@ from nrl_trainer.rollout.workflows.function import WorkflowFn, load_user_workflo
 
 
 def load_workflows(spec: TrainingSpec, project: Path, workdir: Path) -> dict[str, WorkflowFn]:
-    """Returns a function for each key of `spec.players`."""
-    return {field: load_workflow(spec, field, project, workdir) for field in spec.players}
+    """Returns a function for each key of `spec.workflows`."""
+    return {field: load_workflow(spec, field, project, workdir) for field in spec.workflows}
 
 
 def load_workflow(spec: TrainingSpec, field: str, project: Path, workdir: Path) -> WorkflowFn:
     """Returns the function for `spec.<field>`. A user's is imported from `project`, in `workdir`."""
-    settings = spec.players[field]
+    settings = spec.workflows[field]
     if isinstance(settings, Environment):
         return WorkflowFn(settings, episode_function(settings, field, spec), field)
     if settings.tools:

@@ -85,7 +85,7 @@ def test_evaluate_drops_an_environment_that_only_the_training_had():
     data = {"train": TASKS, "eval": [TASKS | {"environment": GYM}]}
     document = spec(environment=QUIZ, rewards=None, data=data).without_defaults()
     evaluating = validated("demo", evaluation_spec(document, "/workspace/run", "latest", [])).spec
-    assert list(evaluating.players) == ["data.eval[0].environment"]
+    assert list(evaluating.workflows) == ["data.eval[0].environment"]
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def _settings(server: EnvironmentServer, spec: TrainingSpec) -> ServerSettings |
     row_ends = [
         data_set.row_numbers.stop
         for field, data_set in spec.data.sets.items()
-        if data_set.path == ENVIRONMENT_TASKS and spec.player_field(field) in server.fields
+        if data_set.path == ENVIRONMENT_TASKS and spec.workflow_field(field) in server.fields
     ]
     return ServerSettings(
         kind=environment.kind,

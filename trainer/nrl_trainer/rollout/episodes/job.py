@@ -40,7 +40,7 @@ class EpisodeJob:
         self._num_failed = 0
         self._rotation = request.rotation
         data_fields = {prompt.field for prompt in request.prompts}
-        self._workflow_fields = {field: spec.player_field(field) or "" for field in data_fields}
+        self._workflow_fields = {field: spec.workflow_field(field) or "" for field in data_fields}
         self.not_started: dict[str, deque[Position]] = {}  # By the field of each workflow.
         for row, number in product(range(len(request.prompts)), range(request.group_size)):
             workflow_field = self._workflow_fields[request.prompts[row].field]
@@ -129,4 +129,4 @@ class EpisodeJob:
             traced_types.add(error.type_name)
 
     def _title(self, ended: _EndedEpisode) -> str:
-        return title_of(self._spec.players[ended.task.workflow_field])
+        return title_of(self._spec.workflows[ended.task.workflow_field])

@@ -16,7 +16,7 @@ class EpisodeTask:
     """An episode to run."""
 
     prompt: Prompt
-    workflow_field: str  # Its key in `Spec.players`.
+    workflow_field: str  # Its key in `Spec.workflows`.
     seed: tuple[object, ...]
     group: int  # The `Request.group` of its turns, which the episodes of one prompt share.
     temperature: float | None

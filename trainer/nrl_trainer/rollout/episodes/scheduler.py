@@ -42,8 +42,8 @@ class EpisodeScheduler:
         self._router = router
         self._pool = pool
         self._lockstep = Lockstep(router) if spec.episodes_run_in_lockstep else None
-        self._concurrency = {field: player.concurrency for field, player in spec.players.items()}
-        self._sandbox_users = spec.players_with_sandboxes
+        self._concurrency = {field: workflow.concurrency for field, workflow in spec.workflows.items()}
+        self._sandbox_users = spec.workflows_with_sandboxes
         self._num_sandboxes = spec.sandbox_pool.size if spec.sandbox_pool else 0
         self._jobs: dict[RolloutRequest, EpisodeJob] = {}
         self._running: dict[int, _RunningEpisode] = {}  # By their ids, in the order in which they were admitted.

@@ -33,7 +33,7 @@ class WorkflowContext:
         max_length: int,
         sandboxes: SandboxPool | None = None,
     ) -> None:
-        self.workflow_fns = workflow_fns  # With the keys of `spec.players`.
+        self.workflow_fns = workflow_fns  # With the keys of `spec.workflows`.
         self.chat = chat
         self.max_length = max_length
         self.turn_tokenizer = TurnTokenizer(chat, spec.data.reply_prefix, spec.model.name, max_length)

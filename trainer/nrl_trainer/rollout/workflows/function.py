@@ -30,7 +30,7 @@ class WorkflowFn:
 
     workflow: Workflow | Environment
     function: Callable[..., Any]
-    field: str = "workflow"  # Its key in `Spec.players`.
+    field: str = "workflow"  # Its key in `Spec.workflows`.
     source: bytes = b""  # The user's, for the run's fingerprint.
 
     @property
