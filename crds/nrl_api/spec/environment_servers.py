@@ -31,13 +31,13 @@ def servers(spec: Spec) -> list[EnvironmentServer]:
     environments = {field: workflow for field, workflow in spec.workflows.items() if isinstance(workflow, Environment)}
     taken_names = {service.name for service in spec.services or ()}
     free_names = (name for number in count(1) if (name := f"env-{number}") not in taken_names)
-    found = []
+    distinct_servers = []
     for field, environment in environments.items():
         settings = _server_settings(environment)
         fields = tuple(key for key, other in environments.items() if _server_settings(other) == settings)
         if field == fields[0]:
-            found.append(EnvironmentServer(next(free_names), environment, fields))
-    return found
+            distinct_servers.append(EnvironmentServer(next(free_names), environment, fields))
+    return distinct_servers
 
 
 def _server_settings(environment: Environment) -> Json:

@@ -4,7 +4,7 @@ Its pods begin with only the gateway, which takes the library and the code from 
 volume and no index of packages.
 """
 
-import inspect
+from importlib import resources
 
 from nrl_api import names
 from nrl_api.schema.base import Json
@@ -13,12 +13,12 @@ from nrl_api.spec.pods import Placement
 from nrl_api.spec.root import Spec
 from nrl_api.spec.services import Service
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_pod.environments import gateway
 
 _PORT = 8000  # OpenEnv's images use it too.
 _MEMORY = "2Gi"
 _TRAINER_IMAGE = "<trainer>"  # No image can have this name.
-_GATEWAY_COMMAND = ["python3", "-I", "-c", inspect.getsource(gateway), "--port", str(_PORT)]
+_GATEWAY_SOURCE = resources.files("nrl_pod.environments").joinpath("gateway.py").read_text()
+_GATEWAY_COMMAND = ["python3", "-I", "-c", _GATEWAY_SOURCE, "--port", str(_PORT)]
 _KEY = {"name": KEY_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{names.UID_LABEL}']"}}}
 
 

@@ -1,7 +1,7 @@
 """Stands in for an object of the other process, and decides which operations on it that process may answer."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, Protocol
 
 from nrl_pod.grader.values import is_container
@@ -113,7 +113,7 @@ class SolutionObject(RemoteObject):
             return bool(self._remote_owner.ask("isinstance", instance, self))
         return bool(type(instance).__name__ == self.__name__)  # A named tuple has come as data.
 
-    def __await__(self) -> Iterator[Any]:
+    def __await__(self) -> Generator[None, None, Any]:
         yield from ()
         return self._remote_owner.ask("await", self)
 

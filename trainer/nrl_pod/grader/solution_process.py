@@ -15,7 +15,7 @@ from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from nrl_pod.grader import values
-from nrl_pod.grader.peer import SHARED_OPERATIONS, Peer
+from nrl_pod.grader.peer import SHARED_OPERATIONS, Operations, Peer
 from nrl_pod.grader.remote_objects import RemoteObject
 from nrl_pod.grader.task import SOLUTION_MODULE
 
@@ -29,7 +29,7 @@ def serve(pipes: tuple[int, int]) -> None:
     sys.modules[SOLUTION_MODULE] = module
     os.register_at_fork(after_in_child=partial(_let_go_of, pipes))
     namespace = vars(module)
-    operations = {
+    operations: Operations = {
         **SHARED_OPERATIONS,
         "can_read_tests": _can_read_tests,
         "load": partial(_load, namespace),
@@ -79,14 +79,16 @@ def _load(namespace: dict[str, Any], code: str, prompt_code: str, entry_name: st
 
 def compile_prompt_code(source: str) -> CodeType:
     """Compiles it with annotations left unevaluated, since a prompt may not import what they name."""
-    return compile(source, "prompt", "exec", flags=__future__.annotations.compiler_flag, dont_inherit=True)
+    flags = __future__.annotations.compiler_flag
+    compiled: CodeType = compile(source, "prompt", "exec", flags=flags, dont_inherit=True)
+    return compiled
 
 
 def _compile_solution(code: str, prompt_code: str, entry_name: str) -> CodeType:
     """Compiles the code as a module, or else as the body of the function that the prompt ends with."""
     whole = partial(compile, textwrap.dedent(code) if code[:1].isspace() else code, "solution.py", "exec", optimize=0)
     if not prompt_code:
-        return whole()  # type: ignore[no-any-return]
+        return whole()
     with suppress(SyntaxError):
         compiled: CodeType = whole()
         if entry_name in compiled.co_names:
@@ -96,7 +98,7 @@ def _compile_solution(code: str, prompt_code: str, entry_name: str) -> CodeType:
     for body in bodies:
         with suppress(SyntaxError):
             return compile_prompt_code(f"{prompt_code}\n{body}")
-    return whole()  # type: ignore[no-any-return]
+    return whole()
 
 
 def _run_awaitable(awaitable: Awaitable[Any]) -> Any:

@@ -13,7 +13,7 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from nrl_pod.grader import collection, exceptions, pytest_stand_in
-from nrl_pod.grader.peer import SHARED_OPERATIONS, Peer
+from nrl_pod.grader.peer import SHARED_OPERATIONS, Operations, Peer
 from nrl_pod.grader.remote_objects import SolutionObject, as_class, is_remote
 from nrl_pod.grader.solution_process import compile_prompt_code
 from nrl_pod.grader.task import ERROR, FAILED, PASSED, SOLUTION_MODULE, STARTED, TESTS_MODULE, Task
@@ -33,7 +33,11 @@ class Grader:
         self._num_idle_requests = 0  # Those that only load the solution or fetch one of its functions.
         self._module = ModuleType(TESTS_MODULE)
         self._namespace = vars(self._module)
-        operations = {**SHARED_OPERATIONS, "getattr": _get_public_attribute, "setattr": _set_public_attribute}
+        operations: Operations = {
+            **SHARED_OPERATIONS,
+            "getattr": _get_public_attribute,
+            "setattr": _set_public_attribute,
+        }
         self._peer = Peer(pipes, self._namespace, operations, SolutionObject, self._abort, trusts_other_side=False)
 
     def run(self) -> NoReturn:

@@ -108,12 +108,12 @@ class Codec:
         self._remembered_items: list[list[Any]] = []
 
     def encode(self, value: Any) -> Any:
-        cls = type(value)
+        cls: type = type(value)
         if value is None or cls in (str, float, bool) or (cls is int and abs(value) < _MAX_SMALL_INTEGER):
             return value
         if id(value) in self._index_by_id:
             return [_SEEN, self._index_by_id[id(value)]]
-        kind = _kind_of(cls)
+        kind = _kind_of(value)
         if kind is None or _has_own_behavior(cls):
             return self._references.encode_reference(value, self)
         if kind in _IMMUTABLE_KINDS:
@@ -169,7 +169,7 @@ class Codec:
 
 def plain_value(value: Any) -> Any:
     """Returns an instance of a subclass, such as an IntEnum's member, as plain data. All else stays as it is."""
-    kind = _kind_of(type(value))
+    kind = _kind_of(value)
     if kind is None or isinstance(value, bool):
         return value
     if kind in _IMMUTABLE_KINDS:
@@ -180,11 +180,11 @@ def plain_value(value: Any) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    return value is None or _kind_of(type(value)) is not None
+    return value is None or _kind_of(value) is not None
 
 
 def is_container(value: Any) -> bool:
-    return _kind_of(type(value)) in _CONTAINER_KINDS
+    return _kind_of(value) in _CONTAINER_KINDS
 
 
 def copy_contents(source: Any, target: Any) -> None:
@@ -192,8 +192,13 @@ def copy_contents(source: Any, target: Any) -> None:
     _fill(target, _items(source))
 
 
+def _kind_of(value: Any) -> str | None:
+    cls: type = type(value)
+    return _kind_of_class(cls)
+
+
 @cache
-def _kind_of(cls: type) -> str | None:
+def _kind_of_class(cls: type) -> str | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple"
     names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)

@@ -71,9 +71,11 @@ class ServerClient:
 
     @contextmanager
     def noticing_loss(self, *more_errors: type[Exception]) -> Iterator[None]:
+        """Turns the errors of a broken connection into a fault, for which the episode is replayed."""
+        errors: tuple[type[Exception], ...] = (OSError, EOFError, *more_errors)
         try:
             yield
-        except (OSError, EOFError, *more_errors) as error:
+        except errors as error:
             reason = one_line(f"{type(error).__name__}: {error}", 200)
             raise InfrastructureFault(f"the server of spec.{self._server.fields[0]} was lost ({reason})") from None
 

@@ -86,11 +86,11 @@ def tool_result_text(observation: Json) -> str:
 
 def _last_json_object(text: str) -> Json | None:
     """Returns the last object in the text that lies within no other."""
-    found = None
+    last_object = None
     start = text.find("{")
     while start >= 0:
         end = start + 1
         with suppress(ValueError, RecursionError):
-            found, end = _DECODER.raw_decode(text, start)
+            last_object, end = _DECODER.raw_decode(text, start)
         start = text.find("{", end)
-    return found
+    return last_object

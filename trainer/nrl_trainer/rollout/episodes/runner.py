@@ -35,6 +35,7 @@ class EpisodeRunner:
         self._faults: list[str] = []
         self._replay_at: float | None = None
         self._service_has_timed_out = False
+        self._timed_until = CLOCK.now()
         # By turn. A retry that asks the same needs no engine, and so does not change what others are batched with.
         self._generated: dict[int, tuple[Request, Completion]] = {}
         self._start_try()
@@ -98,7 +99,7 @@ class EpisodeRunner:
         self._turn: Turn | None = None
         self._num_empty_responses = 0
         self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.
-        self._timed_until: float = CLOCK.now()
+        self._timed_until = CLOCK.now()
         self._call: RunningCall = context.start(
             self._workflow_fn, self._try, prompt, derive_seed(*self._task.seed, "random")
         )
