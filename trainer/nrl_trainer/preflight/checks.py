@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nrl_api.errors import UserError
+from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
@@ -34,6 +34,7 @@ from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.workflow_loading import load_workflow
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 from nrl_trainer.sandboxes.bubblewrap import require_bubblewrap
+from nrl_trainer.sandboxes.row_image import image_columns
 
 if TYPE_CHECKING:
     from nrl_trainer.algorithms.registry import AlgorithmFns
@@ -88,6 +89,7 @@ def check_run(
     if DATASETS not in image.broken:
         data_checks.read(set_message)
     _check_columns(spec, data_checks, rewards, workflows, findings)
+    check("spec.sandbox.imageColumn", lambda: _require_image_column(spec, data_checks))
 
     # The heavy libraries, and the settings that need them.
     set_message("Checking the libraries")
@@ -195,6 +197,18 @@ def _check_columns(
             rewards.check_columns(field, table, data_checks.answer_columns[field])
             if workflow := workflows.get(spec.workflow_field(field) or ""):
                 findings.check(f"spec.{workflow.field}", partial(workflow.require_fit, table.columns))
+
+
+def _require_image_column(spec: TrainingSpec, data_checks: DataChecks) -> None:
+    """Refuses a column that no set has, since every row would get the pool's own image without a word."""
+    if not spec.sandbox or not spec.sandbox.image_column:
+        return
+    has_read_every_set = bool(data_checks.tables) and len(data_checks.tables) == len(spec.data.sets)
+    columns = [column for table in data_checks.tables.values() for column in table.columns]
+    if has_read_every_set and not image_columns(spec.sandbox, columns):
+        name = spec.sandbox.image_column
+        hint = suggestion(name, columns)
+        raise UserError(one_line(f"spec.sandbox.imageColumn: the data has no column {name}; {hint}"))
 
 
 def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> "AlgorithmFns":

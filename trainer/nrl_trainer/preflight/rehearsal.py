@@ -143,9 +143,11 @@ def _in_words(parallelism: Parallelism) -> str:
 def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
     """Changes the rewards, the auxiliary models and the lengths in `document`, so that the miniature can use them."""
     data = document["data"]
-    if "rewards" in document or spec.workflows:
+    listed_sets = [*data.get("mixture", ()), *data.get("eval", ())]
+    some_set_has_no_rewards = "train" in data or any("rewards" not in data_set for data_set in listed_sets)
+    if "rewards" in document or (spec.workflows and some_set_has_no_rewards):
         _add_noise_reward(document)
-    for data_set in (*data.get("mixture", ()), *data.get("eval", ())):
+    for data_set in listed_sets:
         if "rewards" in data_set:
             _add_noise_reward(data_set)
     for model in document.get("auxiliaryModels", ()):

@@ -29,9 +29,7 @@ class BuiltInReward:
     needs_answers: bool = False
 
     @classmethod
-    def from_spec(
-        cls, reward: Reward, field: str, max_completion_tokens: int, siblings: Sequence[Reward]
-    ) -> "BuiltInReward":
+    def from_spec(cls, reward: Reward, field: str, siblings: Sequence[Reward]) -> "BuiltInReward":
         """Builds the reward. `siblings` are the rewards of its list, whose `format` says which tags completions use."""
         if reward.name in ANSWER_REWARDS:
             return cls(_AnswerMatcher(reward, field, siblings), needs_answers=True)
@@ -40,7 +38,7 @@ class BuiltInReward:
             return cls(lambda reward_input: pattern.occurs_in(reward_input.text))
         if reward.name == "format":
             return cls(partial(_has_format, reward.think_tag or "think", reward.answer_tag))
-        return cls(partial(_length_penalty, reward.target_tokens or 0, max_completion_tokens))
+        return cls(partial(_length_penalty, reward.target_tokens or 0))
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         if self.needs_answers and "answer" not in columns:
@@ -102,8 +100,8 @@ class _AnswerMatcher:
         return any(fold_case(candidate.strip()) == fold_case(str(accepted).strip()) for accepted in accepted_answers)
 
 
-def _length_penalty(target_tokens: int, max_completion_tokens: int, reward_input: RewardInput) -> float:
-    return -abs(len(reward_input.tokens) - target_tokens) / max_completion_tokens
+def _length_penalty(target_tokens: int, reward_input: RewardInput) -> float:
+    return -abs(len(reward_input.tokens) - target_tokens) / reward_input.token_limit
 
 
 def _has_format(think_tag: str, answer_tag: str | None, reward_input: RewardInput) -> bool:

@@ -18,7 +18,7 @@ from nrl_trainer.infrastructure import InfrastructureFault, is_lost_service
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryModelClient
 from nrl_trainer.rewards.call_log import CallLog
 from nrl_trainer.rewards.calling_conventions import convention_of
-from nrl_trainer.rewards.leases import AsyncRewardSandbox, RewardSandbox, in_thread
+from nrl_trainer.rewards.leases import RewardSandbox
 from nrl_trainer.rewards.protocol import (
     RewardFailure,
     RewardInput,
@@ -30,6 +30,7 @@ from nrl_trainer.rewards.protocol import (
 from nrl_trainer.rewards.replays import Batch, InfrastructureError, with_replays
 from nrl_trainer.rewards.results import SCORE, numeric_metrics
 from nrl_trainer.rewards.time_limit import time_limit, timeout_error
+from nrl_trainer.sandboxes.async_sandbox import AsyncSandbox, await_in_thread
 
 _MODELS_ARGUMENT = "auxiliary_models"
 _SANDBOX_ARGUMENT = "sandbox"
@@ -166,7 +167,7 @@ class FunctionReward:
     async def _lease_async(self, batch: Batch, resources: RewardResources) -> _Lease:
         if not self.uses_sandbox:
             return nullcontext()
-        return await asyncio.wrap_future(in_thread(partial(self._lease, batch, resources)))
+        return await await_in_thread(partial(self._lease, batch, resources))
 
     @contextmanager
     def _recording_failure(self, failures: list[RewardFailure | InfrastructureFault]) -> Iterator[None]:
@@ -207,7 +208,7 @@ class FunctionReward:
             arguments[_MODELS_ARGUMENT] = clients
         if sandbox:
             is_async = any(map(inspect.iscoroutinefunction, (self.function, inspect.unwrap(self.function))))
-            arguments[_SANDBOX_ARGUMENT] = AsyncRewardSandbox(sandbox) if is_async else sandbox
+            arguments[_SANDBOX_ARGUMENT] = AsyncSandbox(sandbox) if is_async else sandbox
         return arguments
 
     def _parse_result(self, result: Any, count: int, call_log: CallLog) -> list[RewardOutcome]:

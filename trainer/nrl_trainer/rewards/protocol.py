@@ -33,6 +33,7 @@ class RewardInput:
     text: str
     messages: Messages | None
     tokens: list[int]  # Only those that the model generated.
+    token_limit: int  # The most that the episode could have had.
     truncated: bool
     starts_in_thinking: bool
     trainer_state: TrlTrainerState

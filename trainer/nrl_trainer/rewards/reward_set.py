@@ -77,8 +77,7 @@ def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: Code
         assert spec.sandbox_pool, "this reward implies a pool"
         return CodeReward(reward, spec.reward_lists[list_field], spec.sandbox_pool)
     if reward.name in BUILT_IN:
-        max_completion_tokens = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
-        return BuiltInReward.from_spec(reward, field, max_completion_tokens, spec.reward_lists[list_field])
+        return BuiltInReward.from_spec(reward, field, spec.reward_lists[list_field])
     with chdir(paths.workdir):
         reward_fn = FunctionReward(reward, user_code.load(reward.name, paths.project, field), field, spec)
     if reward_fn.uses_auxiliary_models and not spec.auxiliary_models:

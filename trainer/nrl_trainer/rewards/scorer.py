@@ -121,6 +121,8 @@ class Scorer:
     ) -> Iterator[RewardInput]:
         prompt = group.prompt
         data_set = self._spec.data.sets.get(prompt.field)  # A run that learns from a buffer names none.
+        has_workflow = self._spec.workflow_field(prompt.field) is not None
+        token_limit = self._spec.data.max_tokens if has_workflow else self._spec.rollout.max_new_tokens
         for episode_index, episode in enumerate(group.episodes):
             yield RewardInput(
                 group=group_index,
@@ -131,6 +133,7 @@ class Scorer:
                 text=episode.text,
                 messages=episode.messages,
                 tokens=_generated_tokens(episode),
+                token_limit=token_limit,
                 truncated=episode.truncated,
                 starts_in_thinking=episode.starts_in_thinking,
                 trainer_state=state,

@@ -15,8 +15,8 @@ class CommandResult:
     timed_out: bool = False
 
 
-class Sandbox(Protocol):
-    """A clean sandbox, leased until `close`. Each method raises `InfrastructureFault` once the sandbox is lost."""
+class SandboxAccess(Protocol):
+    """What workflows and rewards can do in a sandbox. Each method raises `InfrastructureFault` once it is lost."""
 
     def run(
         self,
@@ -36,6 +36,10 @@ class Sandbox(Protocol):
 
     def read_bytes(self, path: str) -> bytes:
         """Returns a file's contents."""
+
+
+class Sandbox(SandboxAccess, Protocol):
+    """A clean sandbox, leased until `close`."""
 
     def expose(self, port: int) -> int:
         """Lets the sandbox reach a port of this process's loopback address, and returns its number there."""

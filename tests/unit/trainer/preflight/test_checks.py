@@ -58,6 +58,12 @@ def test_a_good_run_passes_and_leaves_only_its_rows_in_its_directory(folder, tmp
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["cache"]
 
 
+def test_an_image_column_that_no_set_has_is_refused(tmp_path):
+    result = refused(tmp_path / "refused", **GOOD, sandbox={"imageColumn": "anser"})
+    assert result.message == "spec.sandbox.imageColumn: the data has no column anser; did you mean answer?"
+    assert checked_inputs(tmp_path / "run", **GOOD, sandbox={"imageColumn": "Answer"}).data.prompts
+
+
 def test_every_mistake_has_its_line_and_its_fix(tmp_path):
     result = refused(
         tmp_path,

@@ -179,6 +179,16 @@ def test_a_workflows_reward_and_messages_count():
     assert score(scorer(**workflow), group(workflow_episode, episode("no reward")))[0].episodes == [workflow_episode]
 
 
+def test_length_is_divided_by_the_limit_of_each_set():
+    sources = [{"name": "a", "path": "x/a"}, {"name": "b", "path": "x/b", "workflow": {"name": "flow:play"}}]
+    data = {"train": None, "mixture": sources, "maxTokens": 16}
+    run_scorer = scorer("length", data=data, rollout={"maxNewTokens": 4})
+    two_tokens = Episode((Sample([0], Completion([1, 2], [0.0] * 2)),), "ab")
+    single_turn, several_turns = score(run_scorer, *(group(two_tokens, field=f"mixture[{index}]") for index in (0, 1)))
+    assert single_turn.rewards == [-2 / 4]
+    assert several_turns.rewards == [-2 / 16]
+
+
 def test_a_function_is_called_once_as_trl_calls_it():
     chat = [{"role": "user", "content": "qq"}]
     score(scorer("mine:spy"), group("a", content=chat, level=1), group("b", level=2))

@@ -130,7 +130,7 @@ def test_a_tool_without_a_pool_fails_the_run_and_does_not_tell_the_model():
 def test_waiting_for_a_sandbox_is_not_timed_and_a_row_chooses_its_image():
     pool = EchoPool(size=0)
     threading.Timer(1.3, pool.free.release).start()
-    changes = {"sandbox": {"imageColumn": "box"}}
+    changes = {"sandbox": {"imageColumn": "Box"}}
     bench = WorkflowBench(with_shell, shell_then_answer, changes=changes, sandboxes=pool, timeoutSeconds=1, retries=0)
     (group,) = finish(bench, columns={"box": "task:1"}).groups
     assert len(group.episodes) == 1

@@ -18,10 +18,11 @@ from nrl_trainer.models import thinking
 from nrl_trainer.rewards.code import blocks, grading
 from nrl_trainer.rewards.code.grading import Verdict
 from nrl_trainer.rewards.code.row_tests import TEST_COLUMNS, RowTests, read_tests
-from nrl_trainer.rewards.leases import RewardSandbox, in_thread
+from nrl_trainer.rewards.leases import RewardSandbox
 from nrl_trainer.rewards.marked_answer import within_tags
 from nrl_trainer.rewards.protocol import RewardFailure, RewardInput, RewardOutcome, RewardResources, Score
 from nrl_trainer.rewards.replays import Batch, with_replays
+from nrl_trainer.sandboxes.async_sandbox import in_thread
 
 _DEFAULT_TIMEOUT_SECONDS = 10
 _MAX_ROWS_CHECKED = 1000  # Every attempt parses their tests. Bad tests in a later row are a counted error of its step.

@@ -1,4 +1,4 @@
-"""What the players of all kinds do with an episode's conversation."""
+"""What the workflows of all kinds of environment do with an episode's conversation."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -77,8 +77,8 @@ class _Session:
             self._websocket.transport.abort()
 
 
-class OpenEnvPlayer:
-    """Plays the episodes of one environment in one worker."""
+class OpenEnvWorkflow:
+    """The workflow for the episodes of one environment in one worker."""
 
     def __init__(self, client: ServerClient, environment: Environment) -> None:
         self._client = client

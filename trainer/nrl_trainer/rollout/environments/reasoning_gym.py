@@ -11,8 +11,8 @@ from nrl_trainer.rollout.environments.connection import ServerClient
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
 
 
-class ReasoningGymPlayer:
-    """Holds no connection while the model writes, so any of the server's pods can score."""
+class ReasoningGymWorkflow:
+    """A workflow that holds no connection while the model writes, so any of the server's pods can score."""
 
     def __init__(self, client: ServerClient) -> None:
         self._client = client

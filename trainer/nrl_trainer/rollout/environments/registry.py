@@ -21,9 +21,9 @@ from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.infrastructure import InfrastructureFault
 from nrl_trainer.rollout.environments import archives, local_server, venvs
 from nrl_trainer.rollout.environments.connection import ServerClient, archives_variable
-from nrl_trainer.rollout.environments.openenv import OpenEnvPlayer
-from nrl_trainer.rollout.environments.reasoning_gym import ReasoningGymPlayer
-from nrl_trainer.rollout.environments.verifiers import VerifiersPlayer
+from nrl_trainer.rollout.environments.openenv import OpenEnvWorkflow
+from nrl_trainer.rollout.environments.reasoning_gym import ReasoningGymWorkflow
+from nrl_trainer.rollout.environments.verifiers import VerifiersWorkflow
 from nrl_trainer.sandboxes.bubblewrap import require_bubblewrap
 
 log = logging.getLogger(__name__)
@@ -34,10 +34,10 @@ def episode_function(environment: Environment, field: str, spec: TrainingSpec) -
     server = next(server for server in servers(spec) if field in server.fields)
     client = ServerClient(server, spec, os.environ)
     if environment.kind == "openenv":
-        return OpenEnvPlayer(client, environment).play
+        return OpenEnvWorkflow(client, environment).play
     if environment.kind == "verifiers":
-        return VerifiersPlayer(client, spec).play
-    return ReasoningGymPlayer(client).play
+        return VerifiersWorkflow(client, spec).play
+    return ReasoningGymWorkflow(client).play
 
 
 @contextmanager

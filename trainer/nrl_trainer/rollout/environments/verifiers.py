@@ -15,8 +15,8 @@ from nrl_trainer.rollout.environments.connection import MessageStream, ServerCli
 _CHAT_PATHS = ("chat/completions", "responses", "messages")
 
 
-class VerifiersPlayer:
-    """Opens a connection for each episode. `nrl_pod.environments.verifiers_bridge` is its other end."""
+class VerifiersWorkflow:
+    """A workflow with one connection for each episode, whose other end is `nrl_pod.environments.verifiers_bridge`."""
 
     def __init__(self, client: ServerClient, spec: TrainingSpec) -> None:
         self._client = client

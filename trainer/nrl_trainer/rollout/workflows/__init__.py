@@ -1,8 +1,8 @@
 """Runs the user's workflows of several turns, and keeps the tokens that the model sampled in them.
 
-    the workflow's thread or task                 the driver's main thread
-    Session.chat, or the OpenAI server ──> RequestQueue ──> EpisodeRunner ──> EpisodeScheduler ──> engines
+    the workflow's thread or task                 the episode worker's scheduling thread
+    Session.chat, or the endpoint      ──> RequestQueue ──> EpisodeRunner ──> EpisodeScheduler ──> engines
                                                             with its Transcript of token ids
 
-Only the main thread talks to the engines, and only while the loop polls the scheduler.
+Only the scheduling thread talks to the engines.
 """

@@ -17,6 +17,7 @@ from nrl_trainer.rollout.workflows.session import AsyncSession, Session
 from nrl_trainer.rollout.workflows.template import TurnTokenizer
 from nrl_trainer.rollout.workflows.threads import EventLoopThread, RunningCall, run_in_thread
 from nrl_trainer.sandboxes.protocol import Sandbox, SandboxPool
+from nrl_trainer.sandboxes.row_image import row_image
 
 if TYPE_CHECKING:
     from nrl_trainer.rollout.workflows.endpoint.server import EndpointServer
@@ -40,18 +41,16 @@ class WorkflowContext:
         self.wakeup = threading.Event()  # It is set when an episode makes a request or ends.
         self._spec = spec
         self._sandboxes = sandboxes
-        self._image_column = spec.sandbox.image_column if spec.sandbox else None
         # One loop serves all episodes, since a client or a semaphore that the user's module holds belongs to one loop.
         self._event_loop = EventLoopThread("workflows")
         self._server: EndpointServer | None = None
         self._server_lock = threading.Lock()
 
     def new_try(self, prompt: Prompt, *, timeouts_are_results: bool) -> EpisodeTry:
-        image = prompt.columns.get(self._image_column) if self._image_column else None
         return EpisodeTry(
             self.wakeup,
             self._acquire_sandbox,
-            image or None,
+            row_image(self._spec.sandbox, prompt.columns),
             self._spec.services,
             timeouts_are_results=timeouts_are_results,
         )

@@ -1,16 +1,11 @@
 """What a workflow gets as `episode.sandbox`. The public names are those of the documented API."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 from nrl_trainer.rollout.workflows.episode_try import EpisodeTry
-from nrl_trainer.rollout.workflows.threads import run_in_thread
+from nrl_trainer.sandboxes.async_sandbox import AsyncSandbox, await_in_thread
 from nrl_trainer.sandboxes.protocol import CommandResult
-
-Result = TypeVar("Result")
 
 
 class EpisodeSandbox:
@@ -55,37 +50,13 @@ class EpisodeSandbox:
             return sandbox.read_bytes(path)
 
 
-class AsyncEpisodeSandbox:
+class AsyncEpisodeSandbox(AsyncSandbox):
     """The sandbox of an async workflow, which awaits each of `EpisodeSandbox`'s members."""
 
     def __init__(self, blocking: EpisodeSandbox) -> None:
-        self._blocking = blocking
+        super().__init__(blocking)
+        self._episode_sandbox = blocking
 
     @property
     def base_url(self) -> Awaitable[str]:
-        return _in_thread(lambda: self._blocking.base_url)
-
-    async def run(
-        self,
-        command: str | Sequence[str],
-        stdin: str | bytes | None = None,
-        timeout: float | None = None,  # noqa: ASYNC109 - it is the command's, and gives a result
-        *,
-        env: Mapping[str, str] | None = None,
-    ) -> CommandResult:
-        return await _in_thread(partial(self._blocking.run, command, stdin, timeout, env=env))
-
-    async def write(self, path: str, data: str | bytes) -> None:
-        await _in_thread(partial(self._blocking.write, path, data))
-
-    async def read(self, path: str) -> str:
-        return await _in_thread(partial(self._blocking.read, path))
-
-    async def read_bytes(self, path: str) -> bytes:
-        return await _in_thread(partial(self._blocking.read_bytes, path))
-
-
-async def _in_thread(function: Callable[[], Result]) -> Result:
-    """Unlike `asyncio.to_thread`, whose pool is small, this lets all episodes wait at once."""
-    result: Result = await asyncio.wrap_future(run_in_thread(function).outcome)
-    return result
+        return await_in_thread(lambda: self._episode_sandbox.base_url)

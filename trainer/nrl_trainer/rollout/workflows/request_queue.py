@@ -1,4 +1,4 @@
-"""How an episode's chat requests reach the main thread, which alone may talk to the engines."""
+"""How an episode's chat requests reach the worker's scheduling thread, which alone may talk to the engines."""
 
 import threading
 from collections import deque
@@ -96,7 +96,7 @@ class PendingRequest:
 
 
 class RequestQueue:
-    """The chat requests of one try of an episode. Any thread may `put`, and the main thread does the rest."""
+    """The chat requests of one try of an episode. Any thread may `put`, and the scheduler does the rest."""
 
     def __init__(self, wakeup: threading.Event) -> None:
         self.truncated = False  # Whether the episode has run out of room or of turns.

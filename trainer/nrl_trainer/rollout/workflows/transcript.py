@@ -127,7 +127,7 @@ class Transcript:
 
     def _turns_in(self, history: History) -> list[tuple[int, RecordedTurn, Conversation]]:
         """Returns the turns that the history has, the furthest first, each with the entry where its completion is."""
-        found = []
+        matches = []
         unvisited = [(0, turn) for turn in self._turns if turn.number == turn.root_number]
         while unvisited:
             start, turn = unvisited.pop()
@@ -137,9 +137,9 @@ class Transcript:
             if turn.number == turn.root_number and conversation.tools_by_name != history.tools:
                 continue
             completion_start = start + len(conversation.entries.prompt)
-            found.append((completion_start, turn, conversation))
+            matches.append((completion_start, turn, conversation))
             unvisited += [(completion_start, child) for child in turn.children]
-        return sorted(found, key=lambda match: (match[0], match[1].number), reverse=True)
+        return sorted(matches, key=lambda match: (match[0], match[1].number), reverse=True)
 
     def _continuation(
         self, request: ChatRequest, parent: RecordedTurn, messages: Messages, entries: list[Entry]

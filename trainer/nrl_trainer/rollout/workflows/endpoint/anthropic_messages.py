@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
@@ -11,7 +11,7 @@ from nrl_api.schema.base import Json
 from nrl_trainer.data.conversations.reasoning import REASONING
 from nrl_trainer.experience import Messages
 from nrl_trainer.rollout.workflows.endpoint import api
-from nrl_trainer.rollout.workflows.endpoint.api import ApiCall, ApiError, CallContext, RequestBody
+from nrl_trainer.rollout.workflows.endpoint.api import ApiCall, ApiError, CallContext, RequestBody, SupportedValues
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
 from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 
@@ -91,7 +91,7 @@ class _Tool(BaseModel):
 
 
 class _Body(RequestBody):
-    supported_values = {  # noqa: RUF012 - the base class declares it
+    supported_values: ClassVar[SupportedValues] = {
         "tool_choice.type": ("auto", "none"),
         "output_config.format": (),
         "output_format": (),

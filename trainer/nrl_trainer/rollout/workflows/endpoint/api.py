@@ -32,6 +32,7 @@ _SAMPLING_FIELDS = (
 )
 # Claude Code begins its system prompt with this line, which has a hash of the request.
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
+SupportedValues = Mapping[str, tuple[object, ...]]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 StopStrings = Annotated[list[StopString], Field(max_length=256)]  # The engine looks for each after every token.
 
@@ -51,7 +52,7 @@ class RequestBody(BaseModel):
 
     model_config = ConfigDict(extra="allow")
     # By the path of a field. With any other value, the response would not be what was asked for.
-    supported_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    supported_values: ClassVar[SupportedValues] = {}
 
     stream: bool | None = None
 

@@ -2,20 +2,19 @@
 
 import json
 import time
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from nrl_api.schema.base import Json
 from nrl_trainer.rollout.workflows.endpoint import api
-from nrl_trainer.rollout.workflows.endpoint.api import ApiCall, ApiError, CallContext, RequestBody
+from nrl_trainer.rollout.workflows.endpoint.api import ApiCall, ApiError, CallContext, RequestBody, SupportedValues
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
 
 
 class _Part(BaseModel):
-    type: Literal[
-        "text", "thinking", "redacted_thinking", "reasoning"
-    ]  # Libraries for many providers keep thoughts so.
+    # Libraries that serve many providers send earlier thoughts back as parts of the content.
+    type: Literal["text", "thinking", "redacted_thinking", "reasoning"]
     text: str = ""
 
 
@@ -38,9 +37,10 @@ class _Message(BaseModel):
 
     def for_templates(self) -> Json:
         """Returns the message for a chat template, which takes arguments as an object and has no role developer."""
-        texts = [self.content or ""]
         if isinstance(self.content, list):
             texts = [part.text for part in self.content if part.type == "text"]
+        else:
+            texts = [self.content or ""]
         role = "system" if self.role == "developer" else self.role
         content = "".join(map(api.without_billing_header, texts) if role == "system" else texts)
         message: Json = {"role": role, "content": content}
@@ -56,7 +56,7 @@ class _Tool(BaseModel):
 
 
 class _Body(RequestBody):
-    supported_values = {  # noqa: RUF012 - the base class declares it
+    supported_values: ClassVar[SupportedValues] = {
         "n": (1,),
         "logprobs": (False,),
         "tool_choice": ("auto", "none"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -10,7 +10,7 @@ from nrl_api.schema.base import Json
 from nrl_trainer.data.conversations.reasoning import REASONING
 from nrl_trainer.experience import Messages
 from nrl_trainer.rollout.workflows.endpoint import api
-from nrl_trainer.rollout.workflows.endpoint.api import ApiError, RequestBody
+from nrl_trainer.rollout.workflows.endpoint.api import ApiError, RequestBody, SupportedValues
 from nrl_trainer.rollout.workflows.endpoint.stored_responses import StoredResponses
 from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 
@@ -146,7 +146,7 @@ _Item = Annotated[_Message | _Reasoning | _Call | _Output | _Reference | _Additi
 class ResponsesBody(RequestBody):
     """The body of a request to `/v1/responses`."""
 
-    supported_values = {  # noqa: RUF012 - the base class declares it
+    supported_values: ClassVar[SupportedValues] = {
         "tool_choice": ("auto", "none"),
         "text.format": ({"type": "text"},),
         "top_logprobs": (0,),
