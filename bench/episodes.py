@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from bench.measurement import Measurement
 from bench.work import MODEL
 from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT, TrainingJobConfig
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import remote, result_of

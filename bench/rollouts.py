@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from bench import trainers, work
 from bench.measurement import Measurement
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import rollouts
 from nrl_api.storage.records import FORMAT_VERSION, RunRecord
 from nrl_api.storage.run_directory import RunDirectory

@@ -21,7 +21,7 @@ from bench.gpu.host_memory import HostPeaks
 from bench.gpu.stand_in.ray.actor import PEAKS_VARIABLE
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingJobConfig
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.hub import weight_files
 from nrl_trainer.hub.weight_files import Shape

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from nrl_api.schema.base import Json, Strict
 from nrl_api.schema.string_types import Labels, ObjectName, RunName
-from nrl_api.spec.root import Spec, TrainingSpec, spec_model_for
+from nrl_api.spec.root import Spec
+from nrl_api.spec.training_spec import TrainingSpec, spec_model_for
 
 
 class Metadata(Strict):

@@ -8,7 +8,8 @@ from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 from nrl_api.names import INACTIVE_PHASES, RESOURCE
 from nrl_api.schema.validation import validate
-from nrl_api.spec.root import Spec, spec_model_for
+from nrl_api.spec.root import Spec
+from nrl_api.spec.training_spec import spec_model_for
 from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Site
 

@@ -11,7 +11,7 @@ from nrl_api.errors import one_line
 from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.schema import openapi
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import spec_model_for
+from nrl_api.spec.training_spec import spec_model_for
 
 
 def between(specs: Sequence[Json]) -> dict[str, list[str | None]]:

@@ -33,7 +33,7 @@ def score(
 ) -> None:
     """Run a manifest's rewards on completions from a file. Needs no model and no cluster."""
     from kubectl_nrl.manifest.loading import load
-    from nrl_api.spec.root import TrainingSpec
+    from nrl_api.spec.training_spec import TrainingSpec
 
     manifest = load(file, settings, None)
     spec = manifest.run.spec

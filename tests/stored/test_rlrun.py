@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 
 from nrl_api.protocol.events import AttemptSummary
-from nrl_api.spec.root import spec_model_for
+from nrl_api.spec.training_spec import spec_model_for
 from nrl_api.status import Status
 from nrl_operator.controller import head_client, observer
 from nrl_operator.controller.cache import Cache

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.opening import open_buffer
 from tests.support.example_launching import launch_output

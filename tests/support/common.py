@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nrl_api.schema import yaml_text
-from nrl_api.spec.root import spec_model_for
+from nrl_api.spec.training_spec import spec_model_for
 from nrl_operator.manifests.merge import merge
 
 CHECKOUT = Path(__file__).resolve().parents[2]

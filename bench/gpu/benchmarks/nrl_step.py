@@ -11,7 +11,7 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from bench.gpu.benchmarks import timing
 from bench.gpu.benchmarks.workloads import Workload
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import devices
 from nrl_trainer.algorithms.objectives import PolicyGradientObjective
 from nrl_trainer.algorithms.registry import AlgorithmFns

@@ -8,7 +8,8 @@ from pydantic import field_serializer
 from nrl_api import __version__
 from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema.base import Json, Record
-from nrl_api.spec.root import Spec, TrainingSpec
+from nrl_api.spec.root import Spec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.records import DEFAULTS_VERSION, FORMAT_VERSION, RunRecord
 
 # Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.

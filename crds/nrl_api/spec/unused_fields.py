@@ -11,8 +11,9 @@ from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.data import Data
 from nrl_api.spec.recovery import Checkpoints, ResumeFrom
 from nrl_api.spec.rollout import Rollout
-from nrl_api.spec.root import Spec, TrainingSpec
+from nrl_api.spec.root import Spec
 from nrl_api.spec.training import Training
+from nrl_api.spec.training_spec import TrainingSpec
 
 
 def warnings(spec: Spec) -> list[str]:

@@ -8,7 +8,8 @@ from nrl_api import names
 from nrl_api.errors import UserError
 from nrl_api.schema.base import Json
 from nrl_api.schema.validation import validate
-from nrl_api.spec.root import Spec, spec_model_for
+from nrl_api.spec.root import Spec
+from nrl_api.spec.training_spec import spec_model_for
 from nrl_api.status import Status
 from nrl_operator.controller import profiles
 from nrl_operator.controller.cache import RunObjects

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e.cluster.shell import until
 from kubectl_nrl.launch import resume_from
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.metrics import definitions
 from tests.support.plugin.launching import STEPS, launch, start

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from nrl_api.errors import UserError
 from nrl_api.spec.recovery import Best
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import checkpoints
 from nrl_operator.manifests.merge import merge
 from tests.support.common import tiny_model, write_rows

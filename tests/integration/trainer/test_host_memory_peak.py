@@ -13,7 +13,7 @@ import psutil
 import pytest
 from transformers import AutoConfig
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.models.pretrained import build_meta_model, max_sample_length
 from nrl_trainer.preflight import host_footprint

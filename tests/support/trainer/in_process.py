@@ -19,7 +19,7 @@ import torch.distributed as dist
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.schema import yaml_text
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.manifests.merge import merge
 from nrl_trainer import attempt

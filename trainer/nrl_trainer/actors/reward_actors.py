@@ -4,32 +4,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.storage.code_folder import PROJECT, CodeFolder
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.auxiliary_engines import AuxiliaryEngines
 from nrl_trainer.actors.calls import Handle, Ref, gather, remote
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.placement import Slot
-from nrl_trainer.actors.reward_pool import RewardPool, RewardWorker, reward_slots
-from nrl_trainer.code_snapshot import CodeSnapshot
+from nrl_trainer.actors.reward_pool import RewardPool, RewardWorker
 from nrl_trainer.rewards.auxiliary import AuxiliarySettings
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.sandboxes.protocol import SandboxPool
-
-
-def folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> tuple[Path, ...]:
-    """Returns the folders that the node agents must bring to the worker pods.
-
-    Reward pods need the project too. With `code.path` there is no copy of it here, and every pod has it already.
-    """
-    project = CodeFolder.in_pod_folder(job_config.pod_folder).path / PROJECT
-    if job_config.spec.cluster.rewards and project.is_dir():
-        return (*code_snapshot.worker_folders, project)
-    return code_snapshot.worker_folders
 
 
 def start(
@@ -58,7 +44,8 @@ def start(
             return remote(actor, RewardWorker.load, spec, paths, models, sandboxes, job_config.pod_folder)
 
         set_message("Loading the rewards into their pods")
-        pool = RewardPool(partial(reward_slots, spec, local=job_config.local), start_loading, node_agents)
+        find_slots = partial(placement.process_slots, "rewards", spec.workers["rewards"], local=job_config.local)
+        pool = RewardPool(find_slots, start_loading, node_agents)
         pool.wait_ready()
         scorer.run_remotely(pool.run_jobs)
     gather(loading_refs)

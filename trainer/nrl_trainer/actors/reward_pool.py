@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import ray
 
 from nrl_api.causes import Cause, RetryableError
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import debugging
 from nrl_trainer.actors import placement
@@ -164,16 +164,6 @@ class RewardPool:
         if worker.task_index is not None:
             self._queue.appendleft(worker.task_index)
         log.warning("A reward process at %s %s, which leaves %d", slot.address, what_happened, len(self._workers))
-
-
-def reward_slots(spec: TrainingSpec, *, local: bool) -> list[Slot]:
-    """Returns a slot for each whole core of each reward pod. In a local run, a replica is one process."""
-    pods = spec.workers["rewards"]
-    pod_slots = placement.slots("rewards", pods, gpus_each=1)
-    if local:
-        return pod_slots
-    workers_per_pod = max(1, int(pods.cores))
-    return [replace(slot, index=index) for slot in pod_slots for index in range(workers_per_pod)]
 
 
 def _split_by_group(job: ScoringJob) -> list[ScoringJob]:

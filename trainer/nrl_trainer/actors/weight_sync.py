@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.rollout import can_broadcast
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.ownership import OwnedFiles
 from nrl_trainer import debugging
 from nrl_trainer.actors.calls import Handle, Ref, Result, gather, remote, result_of

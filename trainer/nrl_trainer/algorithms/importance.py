@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nrl_api.spec.algorithm import DEFAULT_CAP, DPPO_THRESHOLD, ICEPOP_CAP, ICEPOP_FLOOR
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.devices import Precision
 
 

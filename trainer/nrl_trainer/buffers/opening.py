@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nrl_api.errors import UserError
 from nrl_api.spec.algorithm import Algorithm
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.buffer import BufferWriter, ExperienceBuffer

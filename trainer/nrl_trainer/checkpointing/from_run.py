@@ -17,8 +17,8 @@ from pathlib import Path
 from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.schema.validation import validate
-from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import NO_TEMPLATE
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import checkpoints, fs
 from nrl_api.storage.records import SourceRecord
 from nrl_api.storage.run_directory import RunDirectory

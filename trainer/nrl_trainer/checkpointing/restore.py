@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors.train_group import TrainGroup

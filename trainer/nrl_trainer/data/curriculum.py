@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.dataset import RowSource
 from nrl_trainer.experience import Group, Prompt
 from nrl_trainer.samples import derive_seed

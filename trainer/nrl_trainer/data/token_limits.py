@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nrl_api.spec.data import EvalSet
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.columns.roles import DataUse
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from nrl_api.spec.data import EvalSet
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.dataset import RowSource
 from nrl_trainer.driver.run import Run
 from nrl_trainer.experience import Prompt

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ray.exceptions import RayError
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.actors.calls import Handle, Ref, finished, remote, result_of
 from nrl_trainer.actors.gpu_usage import GpuUsage
 from nrl_trainer.actors.worker import Worker

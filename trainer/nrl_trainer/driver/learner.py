@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.actors.train_group import PassObserver, TrainGroup, UpdateResult
 from nrl_trainer.algorithms import aggregation, lr_schedule, mini_batches
 from nrl_trainer.algorithms.importance import ImportanceSampling

@@ -9,7 +9,7 @@ import ray
 
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.schema.quantity import in_bytes
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import Handle, Ref, gather, once_ready, remote

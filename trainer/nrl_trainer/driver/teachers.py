@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nrl_api.errors import UserError
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.algorithms.distillation import within_vocabulary
 from nrl_trainer.experience import Group
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryResponse, reporting_lost_engines, wait_for_all

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.actors.train_group import ModelPass, TrainGroup
 from nrl_trainer.models.flops import ModelFlops, peak_flops
 

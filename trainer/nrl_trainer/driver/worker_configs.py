@@ -1,6 +1,6 @@
 """Derives the configs of the training backend and of the engines from the spec and the model."""
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import Precision
 from nrl_trainer.engines import lora_support, route_support

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nrl_api.errors import divisors, either
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.models.dimensions import head_size, num_experts
 
 # vLLM quantizes a layer again only if its model passes each weight to the layer's own loader, which GPT-OSS's does not.

@@ -1,6 +1,6 @@
 """Whether a LoRA run's engines apply its adapter themselves, or must be sent the merged weights."""
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.engines import engine_args
 
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes of vLLM's slot for an adapter.

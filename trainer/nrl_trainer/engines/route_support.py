@@ -2,7 +2,7 @@
 
 import os
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.engines import engine_args
 
 # A type is listed once a test shows that its router gives the engine's log-probs under replay. DeepSeek-V2's cannot,

@@ -1,6 +1,6 @@
 """The types of model that vLLM knows, but with which a run would go wrong or fail only once it has its GPUs."""
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 
 # It uses their per-layer embeddings only when it also runs the vision and audio towers.
 _WRONG_ON_TEXT_ALONE = ("gemma3n", "gemma3n_text")

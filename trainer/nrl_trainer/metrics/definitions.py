@@ -8,7 +8,7 @@ from nrl_api.errors import UserError, suggestion
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.environment import Environment
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Group
 from nrl_trainer.metrics import stopwatch
 from nrl_trainer.rewards.pass_criterion import PassCriterion

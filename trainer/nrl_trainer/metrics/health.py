@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.status import HEALTH_WINDOW, LARGE_LOGPROB_GAP
 from nrl_api.storage.run_directory import Row
 

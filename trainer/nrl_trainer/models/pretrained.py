@@ -19,8 +19,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.hub import errors, file_patterns, models, quantized_weights, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile

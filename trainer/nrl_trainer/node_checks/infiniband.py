@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nrl_api.errors import SetupError
 from nrl_api.protocol import known_faults
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 
 DEVICES = Path("/dev/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nrl_api.errors import UserError
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
 from nrl_trainer.preflight.libraries import VLLM

@@ -11,7 +11,7 @@ from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet, EvalSet
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.data.columns.roles import ColumnFinder, ColumnRoles, DataUse

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.preflight.gpus import GIB
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nrl_api.schema.quantity import in_bytes
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.engines import lora_support
 from nrl_trainer.models import lora
 from nrl_trainer.models.megatron.stages import layers_by_stage

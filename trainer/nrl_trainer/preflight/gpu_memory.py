@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.preflight import gpu_footprint, parallelism
 from nrl_trainer.preflight.gpu_footprint import GpuNeed
 from nrl_trainer.preflight.gpus import Gpu, in_gib

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.engines import route_support
 from nrl_trainer.preflight import gpu_footprint
 from nrl_trainer.preflight.gpus import GIB

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nrl_api.errors import UserError
 from nrl_api.schema.quantity import in_bytes
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.preflight.gpus import GIB, in_gib
 from nrl_trainer.preflight.host_footprint import HostNeed

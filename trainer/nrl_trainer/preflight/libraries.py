@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nrl_api.spec.data import BUILTIN, JSONL_SUFFIXES
-from nrl_api.spec.root import Spec, TrainingSpec
+from nrl_api.spec.root import Spec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.code_folder import PACKAGES
 
 _PIN = re.compile(r"([\w.-]+)(?:\[[\w,]+\])?(==|>=)([\w.]+)\s*;.*extra == .trainer.")

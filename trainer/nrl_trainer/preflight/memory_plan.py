@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.backends.protocol import MemoryPlan
 from nrl_trainer.preflight import gpu_footprint
 from nrl_trainer.preflight.model_shape import ModelShape

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nrl_api.errors import UserError
-from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template

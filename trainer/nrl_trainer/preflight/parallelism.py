@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nrl_api.errors import UserError, divisors, either
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.engines import fp8_support, vllm_support
 from nrl_trainer.models import architecture, lora, remote_code, vision
 from nrl_trainer.models.dimensions import attention_shapes, head_size

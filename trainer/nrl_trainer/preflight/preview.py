@@ -10,7 +10,7 @@ from typing import Any
 
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import EvalSet
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template
 from nrl_trainer.data.chat.renderer import ChatRenderer

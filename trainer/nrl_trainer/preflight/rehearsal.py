@@ -17,7 +17,7 @@ from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
 from nrl_api.spec.parallelism import Parallelism
 from nrl_api.spec.rewards import WITH_MODEL
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.models import model_config, pretrained, remote_code
 from nrl_trainer.models.megatron import registry
 from nrl_trainer.preflight.parallelism import checked_config

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.table import Table

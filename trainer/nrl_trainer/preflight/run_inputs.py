@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.buffers.buffer import ExperienceBuffer
 from nrl_trainer.data.dataset import DataSets

@@ -6,7 +6,7 @@ from functools import partial
 
 from nrl_api.errors import UserError
 from nrl_api.spec import unused_fields
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.buffers.buffer import ExperienceBuffer
 from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.monitors.libraries import require_libraries

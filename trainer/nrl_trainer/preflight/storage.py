@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.buffer import ExperienceBuffer

@@ -1,6 +1,6 @@
 """What a run that an earlier release began does otherwise from now on. CHANGELOG.md has the upgrade steps."""
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.records import RunRecord
 
 

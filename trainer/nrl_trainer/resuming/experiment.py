@@ -7,7 +7,7 @@ from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema.base import Json
 from nrl_api.schema.cel import leaves
 from nrl_api.spec.data import Source
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.resuming.resume_points import ResumePoint, has_results
 

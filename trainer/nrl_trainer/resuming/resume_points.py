@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nrl_api.errors import UserError, either
 from nrl_api.spec.recovery import Rewind
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import checkpoints, fs
 from nrl_api.storage.checkpoints import CheckpointStore, StoredCheckpoint
 from nrl_api.storage.run_directory import RunDirectory

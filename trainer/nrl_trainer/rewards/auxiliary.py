@@ -12,8 +12,8 @@ from nrl_api.errors import UserError
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.data import Data
 from nrl_api.spec.rollout import Rollout
-from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.data.chat.turns import render_with_loss_spans
 from nrl_trainer.experience import Messages

@@ -12,7 +12,7 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rewards import Reward
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import debugging, user_code
 from nrl_trainer.infrastructure import InfrastructureFault, is_lost_service
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryModelClient

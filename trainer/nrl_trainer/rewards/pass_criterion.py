@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nrl_api.errors import UserError, suggestion
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.rewards import BUILT_IN, Reward
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Episode
 from nrl_trainer.rewards.built_in import ANSWER_REWARDS
 from nrl_trainer.rewards.results import SCORE

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nrl_api.errors import UserError
 from nrl_api.spec.rewards import BUILT_IN, Reward
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.rewards.auxiliary_client import reporting_lost_engines
 from nrl_trainer.rewards.built_in import BuiltInReward

@@ -9,7 +9,7 @@ from typing import Any
 from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Episode, Group
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo
 from nrl_trainer.rewards.protocol import (

@@ -10,7 +10,7 @@ from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import Columns, DataSet
 from nrl_api.spec.rewards import Reward
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.data.columns.roles import ColumnFinder, ColumnRoles
 from nrl_trainer.data.conversations.row_parser import parse_row

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Group
 from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, Sampler
 

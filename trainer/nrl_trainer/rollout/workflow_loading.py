@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nrl_api.spec.environment import Environment
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.rollout.environments.registry import episode_function
 from nrl_trainer.rollout.workflows import built_in_tools
 from nrl_trainer.rollout.workflows.function import WorkflowFn, load_user_workflow

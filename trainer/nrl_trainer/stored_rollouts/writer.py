@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.rollout import DEFAULT_STORED_SIZE
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.stored_rollouts.files import RolloutFiles
 from nrl_trainer.stored_rollouts.rows import GeneratedRows

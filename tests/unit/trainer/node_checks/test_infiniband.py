@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from nrl_api.protocol.events import AttemptEnded
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.node_checks import infiniband
 from tests.support.common import manifest
 

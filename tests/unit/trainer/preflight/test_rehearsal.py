@@ -2,7 +2,7 @@
 
 import pytest
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.preflight import rehearsal
 
 NOISE = "nrl_trainer.preflight.rehearsal:noise"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.table import Row, Table, column_key
 from nrl_trainer.data.values import as_model_text, decode_nested, is_nan, without_nulls
 from nrl_trainer.experience import Messages

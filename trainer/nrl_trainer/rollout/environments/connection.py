@@ -13,7 +13,7 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import ENVIRONMENT_TASKS
 from nrl_api.spec.environment_servers import KEY_VARIABLE, EnvironmentServer
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage import fs
 from nrl_pod.environments.settings import MAX_MESSAGE_BYTES, ServerSettings
 from nrl_trainer.infrastructure import InfrastructureFault

@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.environment import Environment
 from nrl_api.spec.environment_servers import KEY_VARIABLE, EnvironmentServer, servers
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.infrastructure import InfrastructureFault
 from nrl_trainer.rollout.environments import archives, local_server, venvs

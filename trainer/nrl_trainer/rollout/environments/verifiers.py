@@ -7,7 +7,7 @@ from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.rewards.results import SCORE
 from nrl_trainer.rollout.environments import conversation
 from nrl_trainer.rollout.environments.connection import MessageStream, ServerClient

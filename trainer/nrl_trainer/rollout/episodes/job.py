@@ -7,7 +7,7 @@ from itertools import product
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Group
 from nrl_trainer.rollout.episodes.messages import EpisodeResult, EpisodeTask
 from nrl_trainer.rollout.sampler import RolloutRequest

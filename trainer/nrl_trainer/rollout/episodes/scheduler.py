@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.actors.calls import Handle
 from nrl_trainer.rollout.episodes.job import EpisodeJob, Position
 from nrl_trainer.rollout.episodes.lockstep import Lockstep

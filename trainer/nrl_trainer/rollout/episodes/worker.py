@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_pod.debugger import hook
 from nrl_trainer import debugging, failures
 from nrl_trainer.data.chat.renderer import ChatRenderer

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError
-from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.workflows.episode_try import EpisodeTry
