@@ -5975,6 +5975,26 @@ spec:
                     maxLength: 32
                     description: The estimate for each auxiliary pod.
                 description: With `storage.uri`, the disk that each pod needs for its downloads, and requests.
+              memoryAdjustments:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    field:
+                      type: string
+                      description: The field under `spec`, such as `training.maxTokensPerDevice`.
+                    value:
+                      type: string
+                      description: The value that the run uses in its place, as JSON text.
+                    attempt:
+                      type: integer
+                      description: The attempt that ran out of memory.
+                  required:
+                  - field
+                  - value
+                  - attempt
+                maxItems: 16
+                description: The settings that the run has changed after running out of GPU memory, oldest first.
               clusterId:
                 type: string
                 description: The UID of the namespace kube-system, by which `prune` knows this cluster's run directories.

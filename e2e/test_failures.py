@@ -22,7 +22,7 @@ def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(new_chaos_
         "break_gpu": "GpuFault",
     }
     run = new_chaos_run(
-        "causes", cluster={"trainer": {"memory": "3Gi"}}, retries={"application": 3, "backoffSeconds": 0}
+        "causes", cluster={"trainer": {"memory": "3Gi"}}, retries={"application": 2, "backoffSeconds": 0}
     )
     run.apply()
     for attempt, fault in enumerate(faults, 1):
@@ -33,7 +33,8 @@ def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(new_chaos_
     assert run.pods()[run.pod("trainer")]["spec"]["nodeName"] != broken
     status = run.finish()
     assert causes(status) == [*faults.values(), None]
-    assert status["retries"] == {"infrastructure": 1, "application": 3}
+    assert status["retries"] == {"infrastructure": 1, "application": 2}  # The run has mended the GPU's memory.
+    assert [adjustment["field"] for adjustment in status["memoryAdjustments"]] == ["training.maxTokensPerDevice"]
     assert [attempt["cluster"] for attempt in status["attempts"]] == [1, 1, 1, 1, 5]
 
 

@@ -21,6 +21,7 @@ MAX_SPOT_NODES = 256
 MAX_AVOIDED_NODES = 32
 MAX_PROBLEMS = 16
 MAX_PAUSES = 16
+MAX_ADJUSTMENTS = 16
 MAX_CURVE_POINTS = 60
 HEALTH_WINDOW = 5  # The steps by which a run is judged to learn nothing, or to have collapsed.
 LARGE_REWARD_ERROR_SHARE = 0.1
@@ -188,6 +189,14 @@ class MemoryEstimate(Record):
     rollout: Size | None = Field(default=None, description="The estimate for each rollout pod.")
     episodes: Size | None = Field(default=None, description="The estimate for each episodes pod.")
     auxiliary: Size | None = Field(default=None, description="The estimate for each auxiliary pod.")
+
+
+class MemoryAdjustment(Record):
+    """A setting that the run has changed for itself, because a GPU ran out of memory."""
+
+    field: str = Field(description="The field under `spec`, such as `training.maxTokensPerDevice`.")
+    value: str = Field(description="The value that the run uses in its place, as JSON text.")
+    attempt: int = Field(description="The attempt that ran out of memory.")
 
 
 class Logs(Record):
@@ -398,6 +407,11 @@ class Status(Record):
     )
     disk_estimate: MemoryEstimate | None = Field(
         default=None, description="With `storage.uri`, the disk that each pod needs for its downloads, and requests."
+    )
+    memory_adjustments: list[MemoryAdjustment] = Field(
+        default_factory=list,
+        max_length=MAX_ADJUSTMENTS,
+        description="The settings that the run has changed after running out of GPU memory, oldest first.",
     )
     cluster_id: str | None = Field(
         default=None,

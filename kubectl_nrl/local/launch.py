@@ -65,7 +65,7 @@ def launch(
             if is_sweep:
                 terminal.say(f"==> {name}")
             try:
-                while _run_attempt(manifest, directory, purpose) is Cause.YIELDED:
+                while _run_attempt(manifest, directory, purpose):
                     terminal.note("Starting it again from its checkpoint")
             except UserError as error:
                 if not is_sweep or isinstance(error, _StoppedError):
@@ -98,8 +98,8 @@ def _name_of_run(folder: Path) -> str | None:
     return None
 
 
-def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
-    """Returns the cause that the attempt reported as it ended. A failure, or a stop by the user, is an error."""
+def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> bool:
+    """Returns whether another attempt must follow. A failure that would repeat, or a stop by the user, is an error."""
     # It is in /tmp, since Ray's sockets go below it and their paths may not be long.
     with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         job_config = JobConfig(
@@ -135,6 +135,8 @@ def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) 
         if purpose == "training":
             message += f"; its log is {job.log_path}{resume_hint}"
         raise _StoppedError(message) if job.interrupted else UserError(message)
+    if result.is_adjusted and not job.interrupted:
+        return True
     if result.outcome == "Failed":
         problems = list(result.problems or [result.message])
         if known_fault := known_faults.by_name(result.signature):
@@ -142,7 +144,7 @@ def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) 
         raise UserError(*problems)
     if result.outcome == "Stopped" and result.cause is not Cause.YIELDED:
         raise _StoppedError(f"{result.message}{resume_hint}")
-    return result.cause
+    return result.cause is Cause.YIELDED
 
 
 def _describe_exit(code: int) -> str:

@@ -79,6 +79,9 @@ def _resource_rows(spec: Json, status: Status) -> Iterator[tuple[str, object]]:
     if status.retries:
         limits = spec.get("retries", {})
         yield "Retries:", ", ".join(f"{count} of {limits.get(budget)} {budget}" for budget, count in status.retries)
+    if adjusted := {adjustment.field: adjustment.value for adjustment in status.memory_adjustments}:
+        settings = ", ".join(f"{field}={value}" for field, value in adjusted.items())
+        yield "Adjusted:", f"{settings}, since a GPU ran out of memory"
     if status.avoided_nodes:
         yield "Avoiding:", ", ".join(status.avoided_nodes)
     if kept := status.kept_cluster:

@@ -210,6 +210,7 @@ def _to_status(summary: AttemptSummary, phase: Phase | None) -> Status:
         progress=summary.progress,
         checkpoints=summary.checkpoints or [],
         save_answer=summary.save_answer,
+        memory_adjustments=summary.memory_adjustments or [],
     )
 
 

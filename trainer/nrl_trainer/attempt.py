@@ -21,6 +21,7 @@ from nrl_trainer.actors import placement
 from nrl_trainer.checkpointing import export, restore
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver import setup
+from nrl_trainer.driver.out_of_memory import MemoryAdjustments
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
 from nrl_trainer.driver.watchdog import Interrupted, Watchdog
@@ -57,6 +58,7 @@ def run_attempt(
 
     with setup.explaining_storage_errors(directory):
         record = run_record.claim_directory(directory, job_config, inputs.fingerprints)
+        adjustments = MemoryAdjustments(spec, directory, channel, job_config.attempt)
     actor_variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if code_snapshot.import_paths else {}
     root_cause_finder = RootCauseFinder(_node_agents(job_config, code_snapshot))
     run = None
@@ -66,7 +68,9 @@ def run_attempt(
         watchdog.monitoring(root_cause_finder.node_agents, root_cause_finder.explain),
     ):
         try:
-            run = setup.start_run(job_config, channel, watchdog, reporter, inputs, record, root_cause_finder)
+            run = setup.start_run(
+                job_config, channel, watchdog, reporter, inputs, record, root_cause_finder, adjustments.adjusted_spec
+            )
             with closing(run):
                 if spec.mode == "evaluate":
                     return _evaluate_only(run)
@@ -88,7 +92,8 @@ def run_attempt(
                 _save_after_failure(run)
             if result.cause == Cause.STORAGE and run and run.checkpointer and run.checkpointer.has_only_failed:
                 return result.model_copy(update={"cause": Cause.CANNOT_SAVE})  # A retry would begin at step 0.
-            return result
+            micro_batch_tokens = run.learner.train_group.largest_micro_batch() if run and run.learner else None
+            return adjustments.after_failure(result, error, micro_batch_tokens)
 
 
 def _node_agents(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> NodeAgentGroup:

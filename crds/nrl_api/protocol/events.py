@@ -14,6 +14,7 @@ from nrl_api.status import (
     BestEvaluation,
     Checkpoint,
     Evaluated,
+    MemoryAdjustment,
     MemoryEstimate,
     Outcome,
     Pause,
@@ -105,6 +106,13 @@ class MemoryEstimated(Record):
     disk: MemoryEstimate | None = None  # What each role's pods download, where they share no cache.
 
 
+class AdjustmentsUpdate(Record):
+    """Lists the settings that the run has changed to save GPU memory."""
+
+    kind: Literal["adjusted"] = "adjusted"
+    adjustments: list[MemoryAdjustment]
+
+
 class DownloadProgress(Record):
     """Says that bytes from the hub have arrived in one of the attempt's pods."""
 
@@ -124,6 +132,7 @@ class AttemptEnded(Record):
     last_lines: list[str] = Field(default_factory=list)
     problems: list[str] = Field(default_factory=list)  # What the checks found wrong.
     signature: str | None = None
+    is_adjusted: bool = False  # Whether the next attempt has other settings for this failure, and so is free.
 
     def masked(self, mask: "Mask") -> "AttemptEnded":
         """Returns a copy with the secrets blanked out of its prose."""
@@ -145,6 +154,7 @@ Event = (
     | PausesUpdate
     | CommitPinned
     | MemoryEstimated
+    | AdjustmentsUpdate
     | DownloadProgress
     | AttemptEnded
 )
@@ -172,6 +182,7 @@ class AttemptSummary(Record):
     commit: str | None = None
     memory_estimate: MemoryEstimate | None = None
     disk_estimate: MemoryEstimate | None = None
+    memory_adjustments: list[MemoryAdjustment] | None = None
     downloaded_at: datetime | None = None  # When bytes from the hub last arrived.
     running: bool = False  # Whether a user's program has begun. It need not report progress.
     ended: AttemptEnded | None = None
@@ -220,6 +231,8 @@ class AttemptSummary(Record):
                 return self.model_copy(update={"commit": event.commit})
             case MemoryEstimated():
                 return self.model_copy(update={"memory_estimate": event.memory, "disk_estimate": event.disk})
+            case AdjustmentsUpdate():
+                return self.model_copy(update={"memory_adjustments": event.adjustments})
             case DownloadProgress():
                 # An engine that joins a run may download while the others train.
                 message = self.message if self.progress else event.message

@@ -127,9 +127,9 @@ KNOWN_FAULTS = (
         r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure (?:2 )?'out of memory'"
         r"|No available memory for the cache blocks|larger than the available KV cache",
         Cause.GPU_MEMORY,
-        "A GPU's memory ran out.",
-        "Lower `spec.training.maxTokensPerDevice`, set `recomputeActivations`, or use more GPUs; for an engine, raise "
-        "`spec.rollout.tensorParallel`. In a program of your own, lower the micro-batch or the sequence length.",
+        "A GPU's memory ran out, and no setting that nrl changes by itself is left to try.",
+        "Use more or larger GPUs, or shorter samples; for an engine, raise `spec.rollout.tensorParallel`. In a "
+        "program of your own, lower the micro-batch or the sequence length.",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 GiB.",
     ),
     KnownFault(

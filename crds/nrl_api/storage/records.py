@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue
 
 from nrl_api.errors import UserError
 from nrl_api.schema.base import Json, Record
+from nrl_api.status import MemoryAdjustment
 
 FORMAT_VERSION = 1
 DEFAULTS_VERSION = 2  # Rises with each release that changes what the same spec trains.
@@ -42,6 +43,9 @@ class RunRecord(Record):
     model_folder: str | None = Field(default=None, description="The absolute path of a model that is a folder.")
     history: list[AttemptStart] = Field(default_factory=list)
     exported_step: int | None = None
+    memory_adjustments: dict[str, list[MemoryAdjustment]] | None = Field(
+        default=None, description="What the run changed to save GPU memory, by a digest of its settings and hardware."
+    )
 
 
 class SourceRecord(Record):

@@ -21,6 +21,7 @@ class AttemptResult:
     last_lines: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
     signature: str | None = None  # The name of a known fault.
+    is_adjusted: bool = False  # Whether the trainer has changed a setting, so that the same failure may not recur.
 
     @classmethod
     def from_report(cls, report: AttemptEnded, node: str | None = None) -> "AttemptResult":
@@ -40,6 +41,7 @@ class AttemptResult:
             last_lines=tuple(report.last_lines),
             problems=tuple(report.problems),
             signature=report.signature,
+            is_adjusted=report.is_adjusted,
         )
 
     def with_known_fault(self, container_exit: ContainerExit | None) -> "AttemptResult":

@@ -34,7 +34,7 @@ def finish_attempt(
         phase = Phase.SUCCEEDED if is_done else Phase.SUSPENDING
     else:
         history = build_status(observed, Phase.RECOVERING, message, attempt)
-        match after_failure(result.cause, history, observed.settings.retries):
+        match after_failure(result.cause, history, observed.settings.retries, is_adjusted=result.is_adjusted):
             case Restart() as restart:
                 return _schedule_retry(observed, attempt, restart)
             case GiveUp(reason):

@@ -2,7 +2,8 @@
 
 An attempt's cause (`nrl_api.causes.Cause`) is one of three kinds:
 
-- A free cause, such as a preemption, restarts the run at once and uses no retry.
+- A free cause, such as a preemption, restarts the run at once and uses no retry. So does a failure for which the
+  trainer has adjusted a setting, of which it has only a few to try.
 - A cause with a budget uses one of `spec.retries.infrastructure` or `spec.retries.application`, with a backoff.
 - Any other, such as bad input, would surely repeat, and ends the run.
 
@@ -35,10 +36,10 @@ class GiveUp:
     reason: str | None = None  # To add to the failure's message.
 
 
-def after_failure(cause: Cause, status: Status, retries: Retries) -> Restart | GiveUp:
+def after_failure(cause: Cause, status: Status, retries: Retries, *, is_adjusted: bool = False) -> Restart | GiveUp:
     """Returns whether to retry. The last attempt in `status` is the one that has just ended."""
     retries_used = status.retries or RetriesUsed()
-    if cause.free:
+    if cause.free or is_adjusted:
         return Restart(0, retries_used)
     budget = cause.budget
     if not budget:

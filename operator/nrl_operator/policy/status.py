@@ -6,6 +6,7 @@ from nrl_api.protocol import known_faults
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.progress import first_and_latest
 from nrl_api.status import (
+    MAX_ADJUSTMENTS,
     MAX_ATTEMPTS,
     MAX_CHECKPOINTS,
     MAX_PAUSES,
@@ -70,6 +71,7 @@ def build_status(
         memory_estimate = old.memory_estimate or summary.memory_estimate
         disk_estimate = old.disk_estimate or summary.disk_estimate
 
+    adjustments = old.memory_adjustments if summary.memory_adjustments is None else summary.memory_adjustments
     run_directory = old.run_directory or observed.run_directory
     logs = _logs(observed, attempt, run_directory)
     status = Status(
@@ -90,6 +92,7 @@ def build_status(
         profile=observed.profile,
         memory_estimate=memory_estimate,
         disk_estimate=disk_estimate,
+        memory_adjustments=adjustments[-MAX_ADJUSTMENTS:],
         cluster_id=observed.cluster_id,
         queue=observed.queue,
         reader=observed.site.reader,

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
@@ -75,6 +75,14 @@ class ModelPass:
         return self.seconds / max(1, len(self.micro_batches_by_dp_rank[0]))
 
 
+@dataclass
+class LastSplit:
+    """The micro-batches of the newest pass, which say what to try next if that pass runs out of memory."""
+
+    micro_batches: list[list[TrainingSample]] | None = None
+    unit_size: int = 1
+
+
 class PassObserver(Protocol):
     """Follows the workers' passes from the driver."""
 
@@ -96,6 +104,7 @@ class TrainGroup:
     dp_ranks: list[int]  # For each worker, which part of a batch it works on.
     heartbeat: HeartbeatServer | None = None  # The one that the workers were started with.
     observer: PassObserver | None = None  # If it says so, a pass raises `PassAborted`.
+    last_split: LastSplit = field(default_factory=LastSplit)  # The group's copies share it.
 
     @classmethod
     def of(
@@ -147,7 +156,16 @@ class TrainGroup:
 
     def split(self, samples: Sequence[TrainingSample], unit_size: int = 1) -> list[RankMicroBatches]:
         """Returns each data-parallel rank's micro-batches. Each run of `unit_size` samples stays in one micro-batch."""
-        return packing.split(samples, self.config, max(self.dp_ranks) + 1, unit_size)
+        by_dp_rank = packing.split(samples, self.config, max(self.dp_ranks) + 1, unit_size)
+        self.last_split.micro_batches = list(chain.from_iterable(by_dp_rank))
+        self.last_split.unit_size = unit_size
+        return by_dp_rank
+
+    def largest_micro_batch(self) -> int | None:
+        """Returns `packing.largest_micro_batch` of the newest pass, or None before the first."""
+        if self.last_split.micro_batches is None:
+            return None
+        return packing.largest_micro_batch(self.last_split.micro_batches, self.config, self.last_split.unit_size)
 
     def gpu_names(self) -> list[str]:
         return gather(remote(worker, TrainWorker.gpu_name) for worker in self.workers)

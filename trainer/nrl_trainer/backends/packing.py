@@ -48,6 +48,21 @@ def split(
     ]
 
 
+def largest_micro_batch(
+    micro_batches: Sequence[Sequence[TrainingSample]], config: BackendConfig, unit_size: int
+) -> int:
+    """Returns the tokens of `maxTokensPerDevice` that the largest micro-batch takes, or 0 if it cannot be divided."""
+
+    def tokens(samples: Sequence[TrainingSample]) -> int:
+        if not config.shares_prompts:
+            return sum(map(len, samples))
+        units = [_packing_unit(samples[start : start + unit_size]) for start in range(0, len(samples), unit_size)]
+        return _cost(units, range(len(units)))
+
+    largest = max(micro_batches, key=tokens, default=())
+    return tokens(largest) // config.training.parallelism.context if len(largest) > unit_size else 0
+
+
 def pack_by_length(lengths: Sequence[int], dp_size: int, budget: int) -> Partition:
     """Packs the longest first, each into the emptiest micro-batch. One that is longer than `budget` goes alone."""
     micro_batches: list[list[int]] = []

@@ -13,6 +13,7 @@ from ray import cloudpickle
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import download_relay, reward_actors
@@ -58,8 +59,9 @@ def start_run(
     inputs: RunInputs,
     record: RunRecord,
     root_cause_finder: RootCauseFinder,
+    adjusted_spec: TrainingSpec,
 ) -> Run:
-    """Returns the run, ready for its next step."""
+    """Returns the run, ready for its next step. Its workers get `adjusted_spec`, which has its memory adjustments."""
     spec = job_config.spec
     directory = RunDirectory(job_config.run_directory)
     node_agents = root_cause_finder.node_agents
@@ -74,7 +76,9 @@ def start_run(
     while not node_agents.has_code():
         time.sleep(_CODE_POLL_SECONDS)
     episode_workers = sampling.start_episode_workers(job_config, inputs, sandboxes, node_agents)
-    train_group, engines = start_workers(job_config, inputs.model, inputs.critic, root_cause_finder, relay)
+    train_group, engines = start_workers(
+        job_config, adjusted_spec, inputs.model, inputs.critic, root_cause_finder, relay
+    )
     rollouts = None
     teachers = None
     if engines or spec.auxiliary_models:

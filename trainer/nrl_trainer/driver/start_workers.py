@@ -69,6 +69,7 @@ class _Starter:
 
 def start_workers(
     job_config: TrainingJobConfig,
+    spec: TrainingSpec,
     model: Pretrained,
     critic: Pretrained | None,
     root_cause_finder: RootCauseFinder,
@@ -76,9 +77,9 @@ def start_workers(
 ) -> tuple[TrainGroup | None, RolloutEngines | None]:
     """Returns those that the run has. Colocated engines are left offloaded.
 
-    With a `relay` to report to, each pod downloads the weights for itself.
+    `spec` is the job's, with the run's memory adjustments. With a `relay` to report to, each pod downloads the weights
+    for itself.
     """
-    spec = job_config.spec
     starter = _Starter(job_config, model, relay)
     if not spec.has_train_workers:
         return None, _start_engines_only(spec, starter)
@@ -95,7 +96,9 @@ def start_workers(
     if spec.training.parallelism.tensor > 1:
         preparing += [remote(worker, TrainWorker.launch_kernels_in_order) for worker in workers]
     precision = _precision(spec, workers)
-    plan = _device_plan(spec, model, critic, precision, workers)
+    # The plan would spend on speed what a smaller micro-batch or recomputation has freed, so it is not told of those.
+    planned_training = job_config.spec.training.model_copy(update={"offload": spec.training.offload})
+    plan = _device_plan(spec.model_copy(update={"training": planned_training}), model, critic, precision, workers)
     backend_config = worker_configs.backend_config(spec, model, precision, critic, plan)
     engine_config = worker_configs.engine_config(spec, model, precision, plan)
 

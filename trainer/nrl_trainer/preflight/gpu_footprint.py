@@ -59,19 +59,24 @@ def trainer_need(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None
     return GpuNeed(least, least + max(peaks) + OVERHEAD)
 
 
-def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
-    """Returns an engine's need. vLLM needs a cache for one sample of full length, and transformers for a group."""
+def engine_gpu_share(spec: TrainingSpec) -> float:
+    """Returns vLLM's `gpu_memory_utilization`, for an engine that has the GPU to itself while it generates."""
     from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_COLOCATED
 
+    default = GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_COLOCATED
+    share = (spec.rollout.engine_args or {}).get("gpu_memory_utilization", default)
+    return share if isinstance(share, int | float) and share > 0 else 1
+
+
+def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
+    """Returns an engine's need. vLLM needs a cache for one sample of full length, and transformers for a group."""
     arguments = spec.rollout.engine_args or {}
     weights = _engine_weights(spec, shape)
     kv_cache = _kv_cache_per_sample(spec, shape)
     if spec.rollout.engine != "vllm":
         return GpuNeed(weights, weights + kv_cache * spec.algorithm.group_size + OVERHEAD)
-    fraction = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_COLOCATED)
     # With a cache of a stated size, vLLM does not keep to its fraction.
-    if not (isinstance(fraction, int | float) and fraction > 0) or "kv_cache_memory_bytes" in arguments:
-        fraction = 1
+    fraction = 1 if "kv_cache_memory_bytes" in arguments else engine_gpu_share(spec)
     offloads_weights = any("offload" in name for name in arguments)
     likely = weights + kv_cache + _quantizing_bytes(spec, shape) + OVERHEAD
     return GpuNeed(0 if offloads_weights else weights, likely, fraction)

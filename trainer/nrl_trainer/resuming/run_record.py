@@ -96,6 +96,7 @@ def record_start(
         "history": [*previous.history, start],
         "exported_step": previous.exported_step,
         "hub_commits": previous.hub_commits,
+        "memory_adjustments": previous.memory_adjustments,
     }
     directory.write_record(record.model_copy(update=carried_over))
 

@@ -31,6 +31,10 @@ _MAX_FAILURES_IN_SLOT = 4
 _BACKOFF_SECONDS = 5  # For each failure in a slot, so that the last engine's GPU memory is freed.
 
 
+class EnginesLost(RetryableError):
+    """The engines in one slot keep failing."""
+
+
 @dataclass
 class _PooledEngine:
     actor: Handle[EngineWorker]
@@ -122,7 +126,7 @@ class EnginePool:
         self._failed_at[slot] = time.monotonic()
         if (count := self._num_failures[slot]) >= _MAX_FAILURES_IN_SLOT:
             message = f"engines in the pod at {slot.address} were lost {count} times; the last {reason}"
-            raise RetryableError(message, cause if cause.budget else Cause.CRASHED, slot.address)
+            raise EnginesLost(message, cause if cause.budget else Cause.CRASHED, slot.address)
 
     def _retire(self, slot: Slot, reason: str) -> None:
         actor = self._engines.pop(slot).actor

@@ -6,7 +6,7 @@ import pytest
 
 from nrl_api.causes import Cause
 from nrl_api.spec.recovery import Retries
-from nrl_api.status import MAX_ATTEMPTS, Attempt, Checkpoint, RetriesUsed, Status
+from nrl_api.status import MAX_ATTEMPTS, Attempt, Checkpoint, MemoryAdjustment, RetriesUsed, Status
 from nrl_operator.policy.retry import GiveUp, Restart, after_failure
 from tests.support.common import spec
 from tests.support.operator.situations import (
@@ -107,3 +107,13 @@ def test_a_resumed_run_that_never_gets_a_step_further_can_still_be_mended():
     first = after(replace(RESUMED, spec=spec(retries={"application": 1}), **stuck))
     second = after(replace(run_up(after(first), stuck["summary"]), **stuck), **GONE)
     expect(second, {}, "Suspended", None, "Could not resume: words")
+
+
+def test_a_failure_that_the_trainer_has_adjusted_to_costs_no_retry_and_the_change_stays_in_the_status():
+    adjustments = [MemoryAdjustment(field="training.offload", value="true", attempt=1)]
+    report = ended("Failed", cause="OutOfGpuMemory", is_adjusted=True)
+    report["summary"] = report["summary"].model_copy(update={"memory_adjustments": adjustments})
+    failed = after(replace(RUNNING, spec=spec(retries={"application": 0}), **report))
+    assert failed.status.phase == "Recovering"
+    assert failed.status.retries == RetriesUsed()
+    assert after(replace(failed, summary=None)).status.memory_adjustments == adjustments
