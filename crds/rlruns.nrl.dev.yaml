@@ -3713,6 +3713,93 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         maxItems: 8
                         description: The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.
+                      alternatives:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            replicas:
+                              type: integer
+                              maximum: 1024
+                              minimum: 1
+                              description: The number of pods.
+                            gpus:
+                              type: integer
+                              maximum: 64
+                              minimum: 1
+                              description: The number of GPUs in each pod.
+                            gpuType:
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The type of the GPUs.
+                            cpu:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                              maxLength: 32
+                              minimum: 1
+                              description: The cores that each pod requests.
+                            memory:
+                              type: string
+                              pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                              maxLength: 32
+                              description: The memory that each pod requests, and its limit.
+                            nodeSelector:
+                              type: object
+                              maxLength: 32
+                              description: The labels that the node must have.
+                              additionalProperties:
+                                type: string
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                            tolerations:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  key:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: The taint's key. Without one, `Exists` matches all taints.
+                                  operator:
+                                    enum:
+                                    - Equal
+                                    - Exists
+                                    type: string
+                                    description: Says how the taint is matched. Defaults to `Equal`.
+                                  value:
+                                    type: string
+                                    maxLength: 63
+                                    pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                    description: The taint's value, for `Equal`.
+                                  effect:
+                                    enum:
+                                    - NoSchedule
+                                    - PreferNoSchedule
+                                    - NoExecute
+                                    type: string
+                                    description: The effect to tolerate. Defaults to all.
+                                  tolerationSeconds:
+                                    type: integer
+                                    description: The pod stays this long under a `NoExecute` taint.
+                                x-kubernetes-validations:
+                                - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
+                                    == '''' : has(self.key)'
+                                  message: 'give a key, or operator: Exists; and with Exists, give no value'
+                              maxItems: 32
+                              description: The taints that the pods tolerate.
+                        minItems: 1
+                        maxItems: 8
+                        description: Other hardware to ask for, in this order, when the pods get no nodes within `waitSeconds`.
+                          After the last, the run asks for its first choice again.
+                      waitSeconds:
+                        type: integer
+                        maximum: 1000000
+                        minimum: 10
+                        description: How long the pods wait for a queue, a quota or nodes before the run tries the next of
+                          `alternatives`. Defaults to 600.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -3720,6 +3807,9 @@ spec:
                     - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
+                    - rule: '!has(self.waitSeconds) || has(self.alternatives)'
+                      message: needs alternatives
+                      fieldPath: .waitSeconds
                     description: The pods that run the training workers.
                     default:
                       replicas: 1
@@ -3824,6 +3914,74 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         maxItems: 8
                         description: The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.
+                      maxReplicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        description: The operator adds pods up to this number while the trainer waits for rollouts, and removes
+                          them down to `replicas` while the engines wait.
+                      extraPods:
+                        type: object
+                        properties:
+                          nodeSelector:
+                            type: object
+                            maxLength: 32
+                            description: The labels that the node must have.
+                            additionalProperties:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          tolerations:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                key:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 1024
+                                  description: The taint's key. Without one, `Exists` matches all taints.
+                                operator:
+                                  enum:
+                                  - Equal
+                                  - Exists
+                                  type: string
+                                  description: Says how the taint is matched. Defaults to `Equal`.
+                                value:
+                                  type: string
+                                  maxLength: 63
+                                  pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                  description: The taint's value, for `Equal`.
+                                effect:
+                                  enum:
+                                  - NoSchedule
+                                  - PreferNoSchedule
+                                  - NoExecute
+                                  type: string
+                                  description: The effect to tolerate. Defaults to all.
+                                tolerationSeconds:
+                                  type: integer
+                                  description: The pod stays this long under a `NoExecute` taint.
+                              x-kubernetes-validations:
+                              - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
+                                  == '''' : has(self.key)'
+                                message: 'give a key, or operator: Exists; and with Exists, give no value'
+                            maxItems: 32
+                            description: The taints that the pods tolerate.
+                          podTemplate:
+                            type: object
+                            properties:
+                              metadata:
+                                type: object
+                                description: Labels and annotations for the pods.
+                                x-kubernetes-preserve-unknown-fields: true
+                              spec:
+                                type: object
+                                description: Any fields of a pod's spec.
+                                x-kubernetes-preserve-unknown-fields: true
+                            description: A pod template, merged last, as `kubectl patch` would. The Ray container is named
+                              `ray`.
+                        description: What the pods beyond `replicas` have besides, such as a toleration of spot nodes.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -3831,6 +3989,12 @@ spec:
                     - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
+                    - rule: '!has(self.maxReplicas) || self.maxReplicas >= self.replicas'
+                      message: may not be less than replicas
+                      fieldPath: .maxReplicas
+                    - rule: '!has(self.extraPods) || has(self.maxReplicas)'
+                      message: needs maxReplicas
+                      fieldPath: .extraPods
                     description: The pods that run the inference engines. Without them, the engines are colocated on the trainer's
                       devices.
                   rewards:
@@ -4991,6 +5155,9 @@ spec:
             - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxStoredSize
+            - rule: '!((self.?cluster.?rollout.?maxReplicas.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.rollout.maxReplicas
             - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rewards
@@ -5475,6 +5642,9 @@ spec:
             - rule: '!((self.?resume.?rewind.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .resume.rewind
+            - rule: '!((self.?cluster.?rollout.?maxReplicas.hasValue()) && (self.?mode.orValue("train") != "train"))'
+              message: needs the mode train
+              fieldPath: .cluster.rollout.maxReplicas
             - rule: '!((self.?warmUp.hasValue()) && !(self.?data.?warmUp.hasValue()))'
               message: needs data.warmUp
               fieldPath: .warmUp
@@ -5807,6 +5977,37 @@ spec:
                     type: integer
                     default: 0
                     description: The time that this run put into these steps.
+                  idle:
+                    type: object
+                    properties:
+                      trainer:
+                        type: number
+                        description: The share in which the trainer's devices neither learned nor generated.
+                      rollout:
+                        type: number
+                        description: The share in which an engine on the rollout pods had no request, on average.
+                      waitingForRollouts:
+                        type: number
+                        description: The share in which the trainer waited for completions.
+                      advice:
+                        type: string
+                        description: Names the one setting that would cut the idle time most.
+                      engines:
+                        type: integer
+                        description: The number of engines in those steps.
+                      steps:
+                        type: integer
+                        description: The number of those steps.
+                      seconds:
+                        type: number
+                        description: The time that they took.
+                    required:
+                    - trainer
+                    - waitingForRollouts
+                    - engines
+                    - steps
+                    - seconds
+                    description: Says how much of the latest steps' time was idle.
                 required:
                 - step
                 description: Says how far training has come.
@@ -6049,6 +6250,13 @@ spec:
                     cluster:
                       type: integer
                       description: The number of the attempt that this one's RayCluster was made for.
+                    alternative:
+                      type: integer
+                      description: The index in `spec.cluster.trainer.alternatives` of its hardware, if it is there.
+                    unplacedAt:
+                      type: string
+                      format: date-time
+                      description: In a run with alternatives, the time since which its trainer pods lack nodes.
                     resumedFrom:
                       type: integer
                       description: The step of the newest checkpoint at the attempt's start.
@@ -6143,6 +6351,7 @@ spec:
                       - Preempted
                       - Yielded
                       - KeyReplaced
+                      - HardwareUnavailable
                       - NodeLost
                       - PodLost
                       - Crashed
@@ -6206,6 +6415,27 @@ spec:
               rolloutPods:
                 type: integer
                 description: The number of rollout pods that are ready.
+              rolloutScaling:
+                type: object
+                properties:
+                  extraPods:
+                    type: integer
+                    description: The number of pods that the run asks for beyond `cluster.rollout.replicas`.
+                  reason:
+                    type: string
+                    description: Says why the number changed.
+                  changedAt:
+                    type: string
+                    format: date-time
+                    description: The time at which it changed.
+                  stepSeconds:
+                    type: number
+                    description: The time of a step before pods were added.
+                required:
+                - extraPods
+                - reason
+                - changedAt
+                description: With `spec.cluster.rollout.maxReplicas`, the last change of size and its reason.
               commit:
                 type: string
                 description: The commit of `spec.code.git` that the run is pinned to.
@@ -6505,8 +6735,12 @@ spec:
             == oldSelf.spec.cluster.rollout.gpus : !has(oldSelf.spec.cluster.rollout.gpus)) && (has(self.spec.cluster.rollout.gpuType)
             ? has(oldSelf.spec.cluster.rollout.gpuType) && self.spec.cluster.rollout.gpuType == oldSelf.spec.cluster.rollout.gpuType
             : !has(oldSelf.spec.cluster.rollout.gpuType)) && (has(self.spec.cluster.rollout.resourceClaims) ? has(oldSelf.spec.cluster.rollout.resourceClaims)
-            && self.spec.cluster.rollout.resourceClaims == oldSelf.spec.cluster.rollout.resourceClaims : !has(oldSelf.spec.cluster.rollout.resourceClaims)))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
+            && self.spec.cluster.rollout.resourceClaims == oldSelf.spec.cluster.rollout.resourceClaims : !has(oldSelf.spec.cluster.rollout.resourceClaims))
+            && (has(self.spec.cluster.rollout.maxReplicas) ? has(oldSelf.spec.cluster.rollout.maxReplicas) && self.spec.cluster.rollout.maxReplicas
+            == oldSelf.spec.cluster.rollout.maxReplicas : !has(oldSelf.spec.cluster.rollout.maxReplicas)) && (has(self.spec.cluster.rollout.extraPods)
+            ? has(oldSelf.spec.cluster.rollout.extraPods) && self.spec.cluster.rollout.extraPods == oldSelf.spec.cluster.rollout.extraPods
+            : !has(oldSelf.spec.cluster.rollout.extraPods))) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''')
+            in [''Succeeded'', ''Failed'', ''Suspended''])'
           message: all but replicas can change only while the run is stopped or has ended; see kubectl nrl resume --help
           fieldPath: .spec.cluster.rollout
         - rule: '!(has(self.spec.cluster.rollout) && has(oldSelf.spec.cluster.rollout)) || !(has(oldSelf.spec.queue) || oldSelf.?status.?queue.hasValue())

@@ -14,6 +14,7 @@ class Cause(StrEnum):
     PREEMPTED = "Preempted"
     YIELDED = "Yielded"
     KEY_REPLACED = "KeyReplaced"
+    HARDWARE_UNAVAILABLE = "HardwareUnavailable"
     NODE_LOST = "NodeLost"
     POD_LOST = "PodLost"
     CRASHED = "Crashed"
@@ -33,7 +34,7 @@ class Cause(StrEnum):
     @property
     def free(self) -> bool:
         """Whether the run restarts without using up a retry."""
-        return self in (Cause.PREEMPTED, Cause.YIELDED, Cause.KEY_REPLACED)
+        return self in (Cause.PREEMPTED, Cause.YIELDED, Cause.KEY_REPLACED, Cause.HARDWARE_UNAVAILABLE)
 
     @property
     def budget(self) -> Budget | None:

@@ -99,9 +99,10 @@ def _type_name(node: Json) -> str:
 def _field_table(node: Json, *, defaults: bool) -> str:
     """Returns a Markdown table of all fields below `node`, with or without a column of defaults."""
     rows = [["Field", "Type", "Default", "Meaning"], ["---"] * 4]
+    paths = {path for path, _, _ in openapi.fields(node)}
     for path, field, required in openapi.fields(node):
-        if path.startswith("cluster.rollout."):
-            continue  # The rollout pods have the same fields as the trainer's.
+        if path.startswith("cluster.rollout.") and path.replace(".rollout.", ".trainer.", 1) in paths:
+            continue  # The rollout pods have that field as the trainer's do.
         default = "" if field.get("default", {}) == {} else f"`{json.dumps(field['default'])}`"
         rows.append([f"`{path}`", _type_name(field), "required" if required else default, field["description"]])
     if not defaults:
@@ -123,7 +124,7 @@ On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` 
 
 ## spec
 
-`cluster.rollout` has the fields of `cluster.trainer`.
+Besides its own, `cluster.rollout` has the fields of `cluster.trainer`, but for `alternatives` and `waitSeconds`.
 
 {_field_table(openapi.schema_of(RLRun)["properties"]["spec"], defaults=True)}
 ## status

@@ -95,6 +95,20 @@ def _limit_metrics(metrics: dict[str, float]) -> dict[str, float]:
 Metrics = Annotated[dict[str, float], AfterValidator(_limit_metrics)]
 
 
+class IdleTime(Record):
+    """The shares of the latest steps' time in which devices had no work."""
+
+    trainer: float = Field(description="The share in which the trainer's devices neither learned nor generated.")
+    rollout: float | None = Field(
+        default=None, description="The share in which an engine on the rollout pods had no request, on average."
+    )
+    waiting_for_rollouts: float = Field(description="The share in which the trainer waited for completions.")
+    advice: str | None = Field(default=None, description="Names the one setting that would cut the idle time most.")
+    engines: int = Field(description="The number of engines in those steps.")
+    steps: int = Field(description="The number of those steps.")
+    seconds: float = Field(description="The time that they took.")
+
+
 class Progress(Record):
     """How far training has come."""
 
@@ -116,6 +130,7 @@ class Progress(Record):
         default=None, description="The time until the run ends, estimated from the last ten steps."
     )
     trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
+    idle: IdleTime | None = Field(default=None, description="Says how much of the latest steps' time was idle.")
 
 
 class Evaluated(Record):
@@ -199,6 +214,15 @@ class MemoryAdjustment(Record):
     attempt: int = Field(description="The attempt that ran out of memory.")
 
 
+class RolloutScaling(Record):
+    """The operator's last change to the number of rollout pods."""
+
+    extra_pods: int = Field(description="The number of pods that the run asks for beyond `cluster.rollout.replicas`.")
+    reason: str = Field(description="Says why the number changed.")
+    changed_at: datetime = Field(description="The time at which it changed.")
+    step_seconds: float | None = Field(default=None, description="The time of a step before pods were added.")
+
+
 class Logs(Record):
     """The newest attempt's log."""
 
@@ -256,6 +280,12 @@ class Attempt(Record):
     started_at: datetime = Field(description="The time at which the attempt began to wait for its pods.")
     restart: bool = Field(default=False, description="It is true if the attempt follows a failure or a preemption.")
     cluster: int = Field(description="The number of the attempt that this one's RayCluster was made for.")
+    alternative: int | None = Field(
+        default=None, description="The index in `spec.cluster.trainer.alternatives` of its hardware, if it is there."
+    )
+    unplaced_at: datetime | None = Field(
+        default=None, description="In a run with alternatives, the time since which its trainer pods lack nodes."
+    )
     resumed_from: int | None = Field(
         default=None, description="The step of the newest checkpoint at the attempt's start."
     )
@@ -431,6 +461,9 @@ class Status(Record):
         description="The nodes on which a GPU failed. The run avoids them until it is stopped.",
     )
     rollout_pods: int | None = Field(default=None, description="The number of rollout pods that are ready.")
+    rollout_scaling: RolloutScaling | None = Field(
+        default=None, description="With `spec.cluster.rollout.maxReplicas`, the last change of size and its reason."
+    )
     commit: str | None = Field(default=None, description="The commit of `spec.code.git` that the run is pinned to.")
     kept_cluster: KeptCluster | None = Field(
         default=None, description="Describes the pods that stay although the run has stopped or ended."

@@ -16,7 +16,7 @@ _QUEUE_RESOURCES = "localqueues,clusterqueues,resourceflavors,workloadprioritycl
 
 
 @contextmanager
-def installed() -> Iterator[None]:
+def installed(*, elastic_jobs: bool = False) -> Iterator[None]:
     """Installs Kueue for the length of the block."""
     folder = tools.kueue()
     provider = providers.current()
@@ -33,7 +33,10 @@ def installed() -> Iterator[None]:
     }
     values = {
         "controllerManager": {
-            "featureGates": [{"name": "VisibilityOnDemand", "enabled": False}],
+            "featureGates": [
+                {"name": "VisibilityOnDemand", "enabled": False},
+                {"name": "ElasticJobsViaWorkloadSlices", "enabled": elastic_jobs},
+            ],
             "manager": manager,
             "livenessProbe": {"timeoutSeconds": 20},
             "readinessProbe": {"timeoutSeconds": 20, "periodSeconds": 2, "failureThreshold": 30},

@@ -67,6 +67,9 @@ def _progress_rows(progress: Progress | None) -> Iterator[tuple[str, object]]:
     yield "Step:", f"{progress.step}{total}{time_left}"
     if speed := results.speed(progress):
         yield "Speed:", speed
+    if idle := progress.idle:
+        shares = f"trainer {idle.trainer:.0%}" + ("" if idle.rollout is None else f", rollout {idle.rollout:.0%}")
+        yield "Idle:", f"{shares}. {idle.advice}" if idle.advice else shares
 
 
 def _resource_rows(spec: Json, status: Status) -> Iterator[tuple[str, object]]:
@@ -79,6 +82,10 @@ def _resource_rows(spec: Json, status: Status) -> Iterator[tuple[str, object]]:
     if status.retries:
         limits = spec.get("retries", {})
         yield "Retries:", ", ".join(f"{count} of {limits.get(budget)} {budget}" for budget, count in status.retries)
+    if scaling := status.rollout_scaling:
+        yield "Rollout pods:", f"{status.rollout_pods or 0} ready. {scaling.reason}"
+    if status.attempts and status.attempts[-1].alternative is not None:
+        yield "Hardware:", f"cluster.trainer.alternatives[{status.attempts[-1].alternative}]"
     if adjusted := {adjustment.field: adjustment.value for adjustment in status.memory_adjustments}:
         settings = ", ".join(f"{field}={value}" for field, value in adjusted.items())
         yield "Adjusted:", f"{settings}, since a GPU ran out of memory"

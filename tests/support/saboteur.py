@@ -134,3 +134,29 @@ def kill_engine_while_it_generates():
         replica.engine_loop.engine.step = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
     _run().rollouts.engines[0].__ray_call__.remote(arm)
+
+
+def _set_seconds_per_completion(seconds):
+    """Has each engine work that much longer for a completion, without using a core."""
+
+    def slow_down(replica):
+        engine = replica.engine_loop.engine
+
+        def step():
+            completions = type(engine).step(engine)
+            time.sleep(seconds * len(completions))
+            return completions
+
+        engine.step = step
+
+    for replica in _run().rollouts.engines:
+        replica.__ray_call__.remote(slow_down)
+
+
+def slow_generation():
+    _set_seconds_per_completion(0.2)
+
+
+def quick_generation():
+    _set_seconds_per_completion(0)
+    time.sleep(4)  # Beside this wait for the reward, generating takes no time.

@@ -122,6 +122,7 @@ def _training_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
     )
     for path, is_in_use in marked_fields_in_use(spec_model, Needs.UPDATES).items():
         yield unused(path, ~_UPDATES_WEIGHTS, "needs the mode train or learn", is_in_use)
+    yield unused("cluster.rollout.maxReplicas", differs("mode", "train"), "needs the mode train")
     for feature, data_set in (("warmUp", "data.warmUp"), ("algorithm.expert", "data.expert")):
         yield ValidationRule(feature, given(feature) & ~given(data_set), f"needs {data_set}")
         yield unused(data_set, ~given(feature), f"needs {feature}")

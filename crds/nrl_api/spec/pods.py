@@ -5,15 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from nrl_api.errors import divisors, either
 from nrl_api.schema import quantity
 from nrl_api.schema.base import CelRule, FieldError, Json, Strict, one_of
-from nrl_api.schema.markers import Changes, Needs, ReadBy
+from nrl_api.schema.markers import Needs
 from nrl_api.schema.string_types import (
     AbsolutePath,
     Cores,
     EnvName,
-    LabelKey,
     Labels,
     LabelValue,
     ObjectName,
@@ -302,97 +300,3 @@ class Workers(Replicas):
         if self.gpu_type and GPU_TYPE_LABEL in (self.node_selector or {}):
             raise FieldError("gpuType", f"nodeSelector sets {GPU_TYPE_LABEL} too; keep one of them")
         return self
-
-
-class Topology(Strict):
-    """Which pods must share a topology domain, such as a rack."""
-
-    key: LabelKey | None = Field(
-        default=None,
-        description="The node label that names a topology domain, such as a rack or an NVLink domain. Defaults to "
-        "the profile's.",
-    )
-    segment: int | None = Field(
-        default=None,
-        ge=1,
-        le=1024,
-        description="Each segment of this many trainer pods, in the order of their ranks, stays in one domain. "
-        "Without it, all trainer, rollout and auxiliary pods do.",
-    )
-
-
-class Cluster(Strict):
-    """The run's Ray cluster: its head, and a group of pods for each role."""
-
-    head: Annotated[Pods, Changes.WHILE_STOPPED] = Field(
-        default_factory=Pods, description="The pod that runs Ray's head and the driver. It has no GPUs."
-    )
-    trainer: Annotated[Workers, Changes.WHILE_STOPPED] = Field(
-        default_factory=Workers, description="The pods that run the training workers."
-    )
-    rollout: Annotated[Workers | None, Changes.REPLICAS_LIVE, Needs.ROLLOUTS] = Field(
-        default=None,
-        description="The pods that run the inference engines. Without them, the engines are colocated on the "
-        "trainer's devices.",
-    )
-    rewards: Annotated[Replicas | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
-        default=None,
-        description="The pods that compute rewards, with a process for each whole core. They have no GPUs. Without "
-        "them, the head pod computes rewards.",
-    )
-    episodes: Annotated[Replicas | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
-        default=None,
-        description="The pods that run workflows and their tools, and play environments, with a process for each "
-        "whole core. They have no GPUs. A run with a workflow or an environment has one by default.",
-    )
-    auxiliary: Annotated[Workers | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
-        default=None,
-        description="The pods that serve `auxiliaryModels`. Without them, in a run without GPUs, a trainer pod does.",
-    )
-    topology: Annotated[Topology | None, Changes.WHILE_STOPPED, Needs.CLUSTER] = Field(
-        default=None, description="Keeps workers close to each other."
-    )
-    compute_domain: Annotated[bool | None, Changes.WHILE_STOPPED, Needs.CLUSTER] = Field(
-        default=None, description="Joins the pods with GPUs in a ComputeDomain, for NVLink between nodes."
-    )
-
-    rules = (
-        CelRule(
-            "!has(self.topology) || !has(self.topology.segment) || self.trainer.replicas % self.topology.segment == 0",
-            "must divide the trainer's replicas",
-            "topology.segment",
-        ),
-        CelRule(
-            "!has(self.computeDomain) || !self.computeDomain || self.trainer.gpus > 0"
-            " || (has(self.rollout) && self.rollout.gpus > 0) || (has(self.auxiliary) && self.auxiliary.gpus > 0)",
-            "needs pods with GPUs",
-            "computeDomain",
-        ),
-    )
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        replicas = self.trainer.replicas
-        if self.topology and self.topology.segment and replicas % self.topology.segment:
-            problem = f"must divide the trainer's {replicas} replicas; it may be {either(divisors(replicas))}"
-            raise FieldError("topology.segment", problem)
-        if self.compute_domain and not self.gpus:
-            raise FieldError("computeDomain", "needs pods with GPUs")
-        return self
-
-    @property
-    def segments(self) -> int:
-        """The number of topology segments that the trainer pods form."""
-        return self.trainer.replicas // self.topology.segment if self.topology and self.topology.segment else 1
-
-    @property
-    def workers(self) -> dict[str, Workers]:
-        """The groups of worker pods that need nothing else of the spec, by role. `Spec.workers` has all."""
-        rewards = self.rewards.as_workers() if self.rewards else None
-        groups = {"trainer": self.trainer, "rollout": self.rollout, "rewards": rewards, "auxiliary": self.auxiliary}
-        return {role: group for role, group in groups.items() if group}
-
-    @property
-    def gpus(self) -> int:
-        """The number of GPUs in all pods together."""
-        return sum(group.replicas * group.gpus for group in self.workers.values())

@@ -8,7 +8,7 @@ from nrl_api.errors import divisors, either
 from nrl_api.schema.base import CelRule, FieldError, Strict
 from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Size, Text
-from nrl_api.spec.pods import Cluster
+from nrl_api.spec.cluster import Cluster
 
 # Arguments of vLLM that are not the user's to set, and why.
 _RESERVED_ENGINE_ARGS = {

@@ -28,6 +28,7 @@ from nrl_api.spec import (
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.auxiliary_models import MAX_MODELS, AuxiliaryModel
 from nrl_api.spec.buffer import Buffer
+from nrl_api.spec.cluster import Cluster
 from nrl_api.spec.code import Code
 from nrl_api.spec.data import Data, ScoredSet, Source
 from nrl_api.spec.entrypoint import COMMAND_RULE, NEMO_CHECKPOINTS, overrides, require_command
@@ -35,7 +36,7 @@ from nrl_api.spec.environment import Environment
 from nrl_api.spec.modes import Evaluation, Mode
 from nrl_api.spec.monitors import Monitors
 from nrl_api.spec.parallelism import PARALLELISM_RULES
-from nrl_api.spec.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Replicas, Workers
+from nrl_api.spec.pods import STORAGE_PATH, EnvFrom, EnvVar, Mount, Replicas, Workers
 from nrl_api.spec.recovery import Checkpoints, Deadlines, Resume, ResumeFrom, Retries, Storage
 from nrl_api.spec.rewards import Reward, Rewards
 from nrl_api.spec.rollout import ROLLOUT_RULES, Rollout
@@ -288,6 +289,13 @@ class Spec(Strict):
         """All groups of Ray's worker pods that the run has, by role."""
         episode_pods = {"episodes": (self.cluster.episodes or Replicas()).as_workers()} if self.workflows else {}
         return self.cluster.workers | episode_pods
+
+    def with_alternative(self, alternative: int | None) -> Self:
+        """Returns the spec with that one of `cluster.trainer.alternatives` as its trainer. None is the first choice."""
+        if alternative is None:
+            return self
+        cluster = self.cluster.model_copy(update={"trainer": self.cluster.trainer.choice(alternative)})
+        return self.model_copy(update={"cluster": cluster})
 
     @property
     def warm_up_steps(self) -> int:

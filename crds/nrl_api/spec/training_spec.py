@@ -28,6 +28,15 @@ class TrainingSpec(Spec):
 
     @model_validator(mode="after")
     def _check_hardware(self) -> Self:
+        self._require_fit_to_hardware()
+        for index in range(len(self.cluster.trainer.alternatives or ())):
+            try:
+                self.with_alternative(index)._require_fit_to_hardware()
+            except FieldError as error:
+                raise FieldError(f"cluster.trainer.alternatives[{index}]", f"with it, {error.field}: {error}") from None
+        return self
+
+    def _require_fit_to_hardware(self) -> None:
         self.training.parallelism.require_fit(self.cluster.trainer)
         splits_samples = self.training.backend == "megatron" and self.training.parallelism.context > 1
         if splits_samples and (not self.cluster.trainer.gpus or self.model.dtype == "float32"):
@@ -45,7 +54,6 @@ class TrainingSpec(Spec):
         self.algorithm.fit_mini_batches(self.training.batch_size, group_size)
         if self.algorithm.updates.mini_batches > samples:
             raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} completions of a step")
-        return self
 
     @model_validator(mode="after")
     def _check_generated_rows(self) -> Self:

@@ -70,8 +70,8 @@ class Executor:
                 return await self._send_to_head(owner, action)
             case ReleaseCluster():
                 await self._release_cluster(owner, action)
-            case ScaleRollout(cluster_uid, replicas, surplus_pods):
-                patch = objects.scale_patch(cluster_uid, replicas, list(surplus_pods))
+            case ScaleRollout(cluster_uid, replicas, surplus_pods, group, group_index):
+                patch = objects.scale_patch(cluster_uid, replicas, list(surplus_pods), group, group_index)
                 await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
             case DeletePreflights(pods) | VacateNodes(pods):
                 await self._delete_pods(owner, pods)

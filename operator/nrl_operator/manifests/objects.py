@@ -9,10 +9,21 @@ from datetime import datetime
 from nrl_api import names
 from nrl_api.protocol.job_config import Purpose
 from nrl_api.schema.base import Json
+from nrl_api.spec.cluster import RolloutPods
 from nrl_api.spec.pods import Workers
 from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate, Reader
-from nrl_operator.manifests import disk, isolation, memory, ray_start, reader_pods, sandboxes, scheduling, services
+from nrl_operator.manifests import (
+    disk,
+    isolation,
+    memory,
+    profile,
+    ray_start,
+    reader_pods,
+    sandboxes,
+    scheduling,
+    services,
+)
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 from nrl_operator.manifests.pods import PREFLIGHT, PodTemplates
@@ -21,6 +32,7 @@ TEMPLATE_HASH_ANNOTATION = f"{names.GROUP}/shape"
 SIZING_HASH_ANNOTATION = f"{names.GROUP}/sizing"
 RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
 _RELEASED_PATH = f"/metadata/annotations/{RELEASED_ANNOTATION.replace('/', '~1')}"
+EXTRA_ROLLOUT_GROUP = "rollout-extra"  # The pods that the operator adds beyond `cluster.rollout.replicas`.
 _REPLICA_FIELDS = ("replicas", "minReplicas", "maxReplicas")
 
 
@@ -84,6 +96,7 @@ def ray_cluster(
     annotations = {TEMPLATE_HASH_ANNOTATION: template_hash(spec, site)}
     if sizing_hash := memory.sizing_hash(spec):
         annotations[SIZING_HASH_ANNOTATION] = sizing_hash
+    annotations |= scheduling.elastic_annotations(spec)
     metadata = owner.metadata(name=owner.name) | {"annotations": annotations}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
     metadata["labels"] |= scheduling.queue_labels(owner, spec, site.profile.scheduler, attempt)
@@ -123,9 +136,11 @@ def template_hash(spec: Spec, site: Site) -> str:
 def _cluster_spec(templates: PodTemplates) -> Json:
     cluster = templates.spec.cluster
     groups = [_worker_group(templates, role, workers, segment=1) for role, workers in templates.spec.workers.items()]
-    # Further segments come last, since `scale_patch` counts on the place of the rollout group.
+    # Further segments come last, since `ScaleRollout` counts on the place of the rollout group.
     for segment in range(2, cluster.segments + 1):
         groups.append(_worker_group(templates, "trainer", cluster.trainer, segment))
+    if cluster.rollout and cluster.rollout.max_replicas:
+        groups.append(_extra_rollout_group(templates, cluster.rollout))
     groups += sandboxes.reservation(templates.owner, templates.spec, templates.site)
     memory_request = templates.memory_request("head", cluster.head)
     head = {
@@ -154,6 +169,15 @@ def _worker_group(templates: PodTemplates, role: str, workers: Workers, segment:
     }
 
 
+def _extra_rollout_group(templates: PodTemplates, pods: RolloutPods) -> Json:
+    """Returns the group that the operator scales. It begins empty, so the run never waits for one of its pods."""
+    group = _worker_group(templates, "rollout", pods, segment=1)
+    own_labels = {"metadata": {"labels": group["template"]["metadata"]["labels"]}}
+    template = merge(profile.with_placement(group["template"], pods.extra_pods), profile.pod_template(pods.extra_pods))
+    changes = {"groupName": EXTRA_ROLLOUT_GROUP, "template": merge(template, own_labels)}
+    return group | changes | dict.fromkeys(_REPLICA_FIELDS, 0)
+
+
 def release_patch(cluster_uid: str, now: datetime) -> list[Json]:
     """Returns the JSON patch that leaves the RayCluster without an owner, so that it outlasts its run."""
     return [
@@ -172,15 +196,15 @@ def adopt_patch(cluster_uid: str, owner: Owner) -> list[Json]:
     ]
 
 
-def scale_patch(cluster_uid: str, replicas: int, surplus_pods: list[str]) -> list[Json]:
-    """Returns the JSON patch that resizes the rollout group.
+def scale_patch(cluster_uid: str, replicas: int, surplus_pods: list[str], name: str, index: int) -> list[Json]:
+    """Returns the JSON patch that resizes a group of rollout pods.
 
     It names the pods to go, since KubeRay's own choice may fall on a second pod while the first is still terminating.
     """
-    group = "/spec/workerGroupSpecs/1"
+    group = f"/spec/workerGroupSpecs/{index}"
     return [
         _require_uid(cluster_uid),
-        {"op": "test", "path": f"{group}/groupName", "value": "rollout"},
+        {"op": "test", "path": f"{group}/groupName", "value": name},
         *({"op": "add", "path": f"{group}/{field}", "value": replicas} for field in _REPLICA_FIELDS),
         {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": surplus_pods}},
     ]

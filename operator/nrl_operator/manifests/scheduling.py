@@ -10,6 +10,8 @@ from nrl_operator.manifests.inputs import Owner
 from nrl_operator.manifests.merge import merge
 
 KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+# Kueue gives the pods this gate if it takes the annotation of the same name.
+ELASTIC_JOB = "kueue.x-k8s.io/elastic-job"
 _ROLES_WITH_MODELS = ["trainer", "rollout", "auxiliary"]
 
 
@@ -36,6 +38,11 @@ def queue_labels(owner: Owner, spec: Spec, scheduler: Scheduler | None, attempt:
         if scheduler in (None, name):
             labels |= {key: value for key, value in scheduler_labels.items() if value}
     return labels
+
+
+def elastic_annotations(spec: Spec) -> dict[str, str]:
+    """Asks Kueue to admit each change of size by itself, also in a namespace's default queue."""
+    return {ELASTIC_JOB: "true"} if spec.cluster.rollout and spec.cluster.rollout.max_replicas else {}
 
 
 def pod_priority(spec: Spec, scheduler: Scheduler | None) -> str | None:

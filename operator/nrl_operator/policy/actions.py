@@ -82,6 +82,8 @@ class ScaleRollout:
     cluster_uid: str
     replicas: int
     surplus_pods: tuple[str, ...]  # The names of those that are to go.
+    group: str = "rollout"
+    group_index: int = 1  # Among the RayCluster's worker groups.
 
 
 @dataclass(frozen=True)

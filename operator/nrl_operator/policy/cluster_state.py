@@ -6,9 +6,22 @@ from datetime import UTC, datetime
 from nrl_api import names
 from nrl_api.schema.base import Json
 from nrl_api.status import Attempt
-from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SIZING_HASH_ANNOTATION, TEMPLATE_HASH_ANNOTATION
+from nrl_operator.manifests.objects import (
+    EXTRA_ROLLOUT_GROUP,
+    RELEASED_ANNOTATION,
+    SIZING_HASH_ANNOTATION,
+    TEMPLATE_HASH_ANNOTATION,
+)
 from nrl_operator.manifests.sandboxes import RESERVATION_GROUP
-from nrl_operator.manifests.scheduling import KUEUE_LABEL
+from nrl_operator.manifests.scheduling import ELASTIC_JOB, KUEUE_LABEL
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """A group's place among the RayCluster's worker groups, and its size."""
+
+    index: int
+    replicas: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,8 @@ class ClusterState:
     deleting: bool = False
     replica_failure: str | None = None  # Why KubeRay could not create a pod.
     rollout_replicas: int | None = None
+    extra_group: WorkerGroup | None = None  # That of the rollout pods which the operator adds.
+    is_elastic: bool = False  # Whether Kueue lets it change its size.
     has_episode_pods: bool = True  # An older operator made none, and its trainer runs workflows in the driver.
     template_hash: str | None = None
     sizing_hash: str | None = None  # Identifies the models that its pods' memory requests are for.
@@ -45,6 +60,8 @@ class ClusterState:
             deleting="deletionTimestamp" in metadata,
             replica_failure=_replica_failure(cluster),
             rollout_replicas=_worker_group(cluster, "rollout").get("replicas"),
+            extra_group=_extra_group(cluster),
+            is_elastic=_is_elastic(cluster),
             has_episode_pods=bool(_worker_group(cluster, "episodes")),
             template_hash=annotations.get(TEMPLATE_HASH_ANNOTATION),
             sizing_hash=annotations.get(SIZING_HASH_ANNOTATION),
@@ -73,6 +90,18 @@ def _worker_group(cluster: Json, name: str) -> Json:
     """Returns that group of workers, or an empty object if the cluster has none."""
     groups = cluster["spec"].get("workerGroupSpecs") or ()
     return next((group for group in groups if group["groupName"] == name), {})
+
+
+def _extra_group(cluster: Json) -> WorkerGroup | None:
+    for index, group in enumerate(cluster["spec"].get("workerGroupSpecs") or ()):
+        if group["groupName"] == EXTRA_ROLLOUT_GROUP:
+            return WorkerGroup(index, group.get("replicas", 0))
+    return None
+
+
+def _is_elastic(cluster: Json) -> bool:
+    pod = _worker_group(cluster, EXTRA_ROLLOUT_GROUP).get("template", {}).get("spec", {})
+    return {"name": ELASTIC_JOB} in pod.get("schedulingGates", ())
 
 
 def _sandbox_placement(cluster: Json) -> Json:

@@ -7,6 +7,7 @@ from nrl_api.errors import one_line
 from nrl_api.spec.root import Spec
 from nrl_api.status import MAX_PROBLEMS, Attempt, Phase
 from nrl_operator.policy import (
+    autoscaling,
     cluster_reuse,
     housekeeping,
     reopening,
@@ -36,6 +37,7 @@ def decide(observed: Observed) -> Decision:
     """Returns the run's next status, at most one action besides that on its sandboxes, and when to reconcile again."""
     observed = source_run.with_source_directory(observed)
     observed = sweeps.with_standing(observed)
+    observed = autoscaling.with_size_decided(observed)
     decision = _decide_by_stage(start_deadline.with_clock_updated(observed))
     decision = cluster_reuse.skip_teardown(observed, decision)
     decision = housekeeping.add_to(decision, observed)

@@ -64,6 +64,7 @@ def _with_result(observed: Observed, attempt: Attempt, result: AttemptResult) ->
         last_lines=last_lines or None,
         signature=result.signature,
         spot_nodes=None,
+        unplaced_at=None,
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nrl_operator.policy import preflight, scaling, services
+from nrl_operator.policy import autoscaling, preflight, scaling, services
 from nrl_operator.policy.actions import (
     Action,
     DeleteCluster,
@@ -26,13 +26,17 @@ def add_to(decision: Decision, observed: Observed) -> Decision:
     decided = replace(observed, status=decision.status)
     match decision.action:
         case None:
-            action = scaling.scale_action(decided) or services.sync_action(decided) or _restore_token_action(decided)
+            action = _scale_action(decided) or services.sync_action(decided) or _restore_token_action(decided)
             return replace(decision, action=action)
         case RequestSave():
             # A save is requested until it is done, which may take the very replicas that are being added.
-            return replace(decision, action=scaling.scale_action(decided) or decision.action)
+            return replace(decision, action=_scale_action(decided) or decision.action)
         case _:
             return decision
+
+
+def _scale_action(observed: Observed) -> Action | None:
+    return scaling.scale_action(observed) or autoscaling.scale_action(observed)
 
 
 def _urgent_action(decision: Decision, observed: Observed) -> Action | None:

@@ -13,8 +13,10 @@ from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.redaction.masking import Mask
 from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import GPU, RAY, REPORTER
+from nrl_operator.manifests.objects import EXTRA_ROLLOUT_GROUP
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 
+_GROUP_LABEL = "ray.io/group"
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _COMMAND_DID_NOT_RUN = ("StartError", "ContainerCannotRun")
 _FIRST_SIGNAL_CODE = 129
@@ -85,6 +87,7 @@ class PodState:
     init_failures: int = 0  # Of an init container that has not succeeded yet.
     reporter_crash: ContainerExit | None = None  # Set while the kubelet backs off from starting the reporter again.
     waiting_reason: str | None = None  # The kubelet's word for why a container has not started, unless that is normal.
+    is_extra: bool = False  # Whether it is one of the rollout pods that the operator adds.
     slot: int | None = None  # A sandbox's place in its pool.
     row_image: str | None = None  # The image of a sandbox that does not have its pool's.
     failed_start: ContainerExit | None = None  # The exit of a sandbox's agent that was never ready.
@@ -140,6 +143,7 @@ class PodState:
             name=metadata["name"],
             uid=metadata["uid"],
             role=labels.get(names.ROLE_LABEL, ""),
+            is_extra=labels.get(_GROUP_LABEL) == EXTRA_ROLLOUT_GROUP,
             ip=status.get("podIP"),
             scheduled=bool(pod["spec"].get("nodeName")),
             started=any("containerID" in container for container in containers),

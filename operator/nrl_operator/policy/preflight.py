@@ -23,7 +23,12 @@ def is_pending(spec: Spec, attempt: Attempt) -> bool:
 
 
 def create_action(observed: Observed, spec: Spec, attempt: Attempt) -> CreatePreflight:
-    return CreatePreflight(spec, observed.site, attempt.number, "image" if observed.checks_image else "preflight")
+    return CreatePreflight(
+        spec.with_alternative(attempt.alternative),
+        observed.site,
+        attempt.number,
+        "image" if observed.checks_image else "preflight",
+    )
 
 
 def waiting_message(pod: PodState, warning: str | None) -> str:

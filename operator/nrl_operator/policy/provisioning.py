@@ -3,7 +3,7 @@
 from nrl_api.causes import Cause
 from nrl_api.spec.root import Spec
 from nrl_api.status import MAX_SPOT_NODES, Attempt, Head, Phase
-from nrl_operator.policy import preflight, queueing, start_attempt, usage
+from nrl_operator.policy import alternatives, preflight, queueing, start_attempt, usage
 from nrl_operator.policy.actions import AdoptCluster, DeletePreflights, SubmitJob
 from nrl_operator.policy.attempt_result import STOPPED_BEFORE_TRAINING, AttemptResult
 from nrl_operator.policy.decision import POLL, SLOW_POLL, Decision
@@ -24,6 +24,11 @@ def decide_provisioning(observed: Observed, spec: Spec, attempt: Attempt) -> Dec
         return reject_run(observed, observed.action_error.message)
     if overdue := usage.past_deadline(observed):
         return finish_attempt(observed, attempt, AttemptResult("Failed", Cause.DEADLINE, overdue))
+
+    attempt = alternatives.with_wait_recorded(observed, spec, attempt)
+    if result := alternatives.result_if_overdue(observed, spec, attempt):
+        return finish_attempt(observed, attempt, result)
+    observed = observed.with_status(attempts=[*observed.status.attempts[:-1], attempt])
 
     waiting = queueing.decide_gang_backoff(observed, attempt) or queueing.decide_queued(observed, attempt)
     if waiting and not observed.key_was_replaced:
@@ -79,5 +84,7 @@ def _submit(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         partial_since=None,
     )
     status = build_status(observed, Phase.STARTING, "Submitting the job", attempt)
-    action = SubmitJob(observed.job_address(attempt), spec, attempt.number, observed.cluster_id)
+    action = SubmitJob(
+        observed.job_address(attempt), spec.with_alternative(attempt.alternative), attempt.number, observed.cluster_id
+    )
     return Decision(status, action, POLL)

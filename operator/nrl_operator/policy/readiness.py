@@ -13,7 +13,7 @@ _POOLED_ROLES = (*REPLACEABLE_ROLES, SANDBOX_ROLE)
 
 def needed_pods(observed: Observed, spec: Spec, attempt: Attempt) -> dict[str, int]:
     """Returns how many pods of each role must be ready for the attempt to begin."""
-    counts = _all_pods(observed, spec)
+    counts = _all_pods(observed, spec.with_alternative(attempt.alternative))
     if attempt.restart:  # One of each will do. The rest join when they come.
         counts |= {role: 1 for role in _POOLED_ROLES if role in counts}
     return counts
@@ -32,7 +32,7 @@ def _all_pods(observed: Observed, spec: Spec) -> dict[str, int]:
 
 def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
     """Returns the phase and the message of an attempt that waits for its pods, or None if they are ready."""
-    live_pods = [pod for pod in observed.pods if not pod.gone]
+    live_pods = [pod for pod in observed.pods if not pod.gone and not pod.is_extra]
     live_pods.sort(key=lambda pod: (pod.scheduled, pod.role, pod.name))
     # A pod under notice is about to be deleted, and a job that was given to it would count that as a fault.
     ready_roles = [pod.role for pod in live_pods if pod.ready and not observed.node_notice(pod)]
@@ -42,7 +42,7 @@ def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Pha
     if not lacking_roles and not old_pods_remain:
         return None
 
-    total = sum(_all_pods(observed, spec).values())
+    total = sum(_all_pods(observed, spec.with_alternative(attempt.alternative)).values())
     phase = Phase.STARTING if sum(pod.scheduled for pod in live_pods) >= total else Phase.PENDING
     if observed.action_error:
         return phase, observed.action_error.message

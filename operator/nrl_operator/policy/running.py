@@ -131,7 +131,8 @@ def _progress_message(observed: Observed, summary: AttemptSummary, message: str)
 def _submit_action(observed: Observed, attempt: Attempt) -> SubmitJob | None:
     if observed.spec is None:
         return None  # The attempt waits for a valid spec, until its start deadline.
-    return SubmitJob(observed.job_address(attempt), observed.spec, attempt.number, observed.cluster_id)
+    spec = observed.spec.with_alternative(attempt.alternative)
+    return SubmitJob(observed.job_address(attempt), spec, attempt.number, observed.cluster_id)
 
 
 def _save_action(observed: Observed, attempt: Attempt, summary: AttemptSummary) -> RequestSave | None:

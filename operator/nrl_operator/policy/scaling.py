@@ -17,7 +17,7 @@ def scale_action(observed: Observed) -> ScaleRollout | None:
     if user_wants_stop(observed, attempt) or why_not_scaled(observed):
         return None
 
-    pods = [pod for pod in observed.pods if pod.role == "rollout"]
+    pods = [pod for pod in observed.pods if pod.role == "rollout" and not pod.is_extra]
     pods.sort(key=lambda pod: (pod.gone, not pod.ready))  # The healthiest stay.
     return ScaleRollout(cluster.uid, replicas, surplus_pods=tuple(pod.name for pod in pods[replicas:]))
 

@@ -7,7 +7,7 @@ from nrl_api.causes import Cause
 from nrl_api.spec.root import Spec
 from nrl_api.status import Attempt, Phase, Status
 from nrl_operator.manifests import memory
-from nrl_operator.policy import preflight, usage
+from nrl_operator.policy import alternatives, preflight, usage
 from nrl_operator.policy.actions import Action, CreateCluster, StopJob
 from nrl_operator.policy.cluster_state import ClusterState
 from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision, Requeue
@@ -47,7 +47,7 @@ def begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
 def create_cluster_action(observed: Observed, spec: Spec, attempt: Attempt, status: Status) -> CreateCluster:
     """Returns that action. `status` is the one about to be written, which has the preflight's estimates."""
     return CreateCluster(
-        spec=spec,
+        spec=spec.with_alternative(attempt.alternative),
         site=observed.site,
         attempt=attempt.cluster,
         avoided_nodes=tuple(status.avoided_nodes),
@@ -78,7 +78,11 @@ def restart(observed: Observed, spec: Spec, last: Attempt) -> Decision:
     if observed.now < last.retry_at:
         return wait(f"Restarting at {last.retry_at:%H:%M:%S} UTC")
 
-    attempt = updated(new_attempt(observed, spec), restart=True, checked=last.checked)
+    attempt = updated(new_attempt(observed, spec), restart=True, checked=last.checked, alternative=last.alternative)
+    if last.cause is Cause.HARDWARE_UNAVAILABLE:
+        # The preflight runs again, since its estimates of memory are for one kind of pod.
+        alternative = alternatives.following_choice(spec, last)
+        attempt = updated(attempt, restart=last.restart, checked=False, alternative=alternative)
     if not keeps_cluster:
         return begin(observed, spec, attempt)
     attempt = updated(attempt, cluster=last.cluster)
@@ -91,7 +95,7 @@ def _can_keep_cluster(observed: Observed, last: Attempt) -> bool:
     cluster = observed.own_cluster
     if not cluster or cluster.deleting:
         return False
-    if last.cause in (Cause.GPU_FAULT, Cause.START_TIMEOUT):
+    if last.cause in (Cause.GPU_FAULT, Cause.START_TIMEOUT, Cause.HARDWARE_UNAVAILABLE):
         return False
     if observed.key_was_replaced or any(pod.reporter_crash for pod in observed.pods):
         return False

@@ -100,6 +100,7 @@ def build_status(
         retries=old.retries,
         avoided_nodes=[] if phase is Phase.SUSPENDED else old.avoided_nodes,
         rollout_pods=_ready_rollout_pods(observed, phase),
+        rollout_scaling=old.rollout_scaling,
         commit=summary.commit or (preflight_summary or _EMPTY_SUMMARY).commit or old.commit,
         pod_uid=observed.owner.inherited_uid,
         source_directory=old.source_directory,

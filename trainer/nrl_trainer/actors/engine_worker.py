@@ -25,6 +25,7 @@ class EngineReport:
 
     finished_batches: dict[int, list[Completion]]
     num_completions: int  # All that it has ever finished, which shows progress within a batch.
+    busy_seconds: float = 0.0  # All the time in which it has had a request.
 
 
 @debugging.with_post_mortem
@@ -61,7 +62,7 @@ class EngineWorker(Worker):
         except Exception as error:
             self._error = error
             raise
-        return EngineReport(finished_batches, self.engine_loop.num_completions)
+        return EngineReport(finished_batches, self.engine_loop.num_completions, self.engine_loop.busy_seconds)
 
     def halt(self) -> None:
         self.engine_loop.pause()

@@ -22,6 +22,7 @@ from nrl_trainer.driver.teachers import Teachers
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Example
 from nrl_trainer.metrics import definitions
+from nrl_trainer.metrics.idle_time import IdleMeter
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.metrics.writer import MetricsWriter
@@ -78,6 +79,7 @@ class Run:
         self._mfu_meter = throughput.MfuMeter.of(learner.train_group) if learner and self.spec.learns else None
         self._micro_batch_seconds = 0.0  # In the last step's slowest pass.
         self._gpu_metrics = GpuMetrics(self.spec, learner.train_group.workers if learner else [], rollouts)
+        self._idle_meter = IdleMeter(self.spec)
         reporter.set_total_steps(self.total_steps)
 
     @property
@@ -178,7 +180,8 @@ class Run:
             self._state = replace(state, cursor=0, updates=0, reference=reference)
 
         metrics = batch.metrics | result.metrics | timings | {"rows": batch.next_cursor, "tokens": batch.tokens}
-        num_gpus = throughput.gpu_count(self.spec, len(self.rollouts.engines) if self.rollouts else 0)
+        num_engines = len(self.rollouts.engines) if self.rollouts else 0
+        num_gpus = throughput.gpu_count(self.spec, num_engines)
         metrics["tokensPerSecondPerGpu"] = metrics["tokens"] / metrics["stepSeconds"] / num_gpus
         metrics |= self._gpu_metrics.take()
         num_replays = self.rollouts.take_replays() if self.rollouts else 0
@@ -190,7 +193,10 @@ class Run:
         rows = GeneratedRows(self.step, "train", batch.generated, batch.scored, batch.groups, result.advantages)
         self.rollout_writer.add(rows)
         self.reporter.set_total_steps(self.total_steps)
-        self.reporter.step(self.metrics_writer.rows, state.trained_seconds)
+        idle = self._idle_meter.add_step(
+            timings, num_engines, self.rollouts.take_busy_seconds() if self.rollouts else 0
+        )
+        self.reporter.step(self.metrics_writer.rows, state.trained_seconds, idle)
         self._workers_match_state = True
 
     def save(self, *, wait: bool) -> None:

@@ -4,6 +4,7 @@ One thread does all work on the engine, in the order in which it was asked for. 
 which queues the next one, so any other call waits for one token at most.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class EngineLoop:
         self._thread = ThreadPoolExecutor(1)
         self.engine = self._thread.submit(make_engine).result()
         self.num_completions = 0
+        self.busy_seconds = 0.0  # All the time in which it has had a request to work on.
         self._batches: dict[tuple[str, int], _Batch] = {}  # Those that have not been taken, by their clients and ids.
         self._batch_of_request: dict[str, _Batch] = {}
         self._is_paused = False
@@ -101,7 +103,9 @@ class EngineLoop:
     def _step_unless_paused(self) -> None:
         self._step_is_queued = False
         if not self._is_paused:
+            began = time.perf_counter()
             self._step()
+            self.busy_seconds += time.perf_counter() - began
             self._queue_step()
 
     def _step(self) -> None:

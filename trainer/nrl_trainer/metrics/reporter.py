@@ -15,6 +15,7 @@ from nrl_api.status import (
     LARGE_REWARD_ERROR_SHARE,
     MAX_CHECKPOINTS,
     Checkpoint,
+    IdleTime,
     Outcome,
     WarningType,
 )
@@ -85,7 +86,7 @@ class Reporter:
             self._warnings[warning_type] = message
             self._channel.send(WarningRaised(concern=warning_type, message=message))
 
-    def step(self, rows: Sequence[Row], trained_seconds: float) -> None:
+    def step(self, rows: Sequence[Row], trained_seconds: float, idle: IdleTime | None = None) -> None:
         """Reports a finished step. `rows` are the metrics of all steps, of which that is the last."""
         row = rows[-1]
         step = int(row["step"])
@@ -98,7 +99,7 @@ class Reporter:
         self._warn_of_health(rows)
         self._last_step = row
         self._warn_of_reward_errors()
-        self._send_progress(step, rows, trained_seconds)
+        self._send_progress(step, rows, trained_seconds, idle)
 
     def evaluating(self, step: int) -> None:
         self.set_message(f"Evaluating step {step}")
@@ -164,10 +165,11 @@ class Reporter:
         best = best_evaluation(evaluations, self._evaluation_rule)
         self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations), best=best))
 
-    def _send_progress(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
-        self._last_progress = ProgressUpdate(
-            progress=progress_of(step, self._total_steps or None, rows, trained_seconds)
-        )
+    def _send_progress(
+        self, step: int, rows: Sequence[Row], trained_seconds: float, idle: IdleTime | None = None
+    ) -> None:
+        progress = progress_of(step, self._total_steps or None, rows, trained_seconds)
+        self._last_progress = ProgressUpdate(progress=progress.model_copy(update={"idle": idle}))
         self._channel.send(self._last_progress)
 
 

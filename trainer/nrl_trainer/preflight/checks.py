@@ -114,6 +114,8 @@ def check_run(
     if image.has(TORCH) and spec.cluster.gpus:
         policy.check_gpu_memory(critic, local=local)
     memory_estimate = policy.check_host_memory(critic, rewards.auxiliary_parameters, local=local)
+    if not local:
+        policy.check_alternatives(critic, rewards.auxiliary_parameters)
 
     # What needs both the data and the model.
     data = data_checks.render(policy.tokenizer, policy.context_length, policy.declared_stop_tokens)

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 from nrl_api.errors import UserError
-from nrl_api.spec.pods import GPU_TYPE_LABEL, Cluster, Workers
+from nrl_api.spec.cluster import Cluster
+from nrl_api.spec.pods import GPU_TYPE_LABEL, Workers
 
 GIB = 2**30
 # For labels that do not give it. Each is the most that a card of that name has, so that none is refused wrongly.

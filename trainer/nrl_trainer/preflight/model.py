@@ -1,9 +1,10 @@
 """Reads as much of a model as can be read, and checks each part by itself."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +24,7 @@ from nrl_trainer.preflight.model_shape import ModelShape
 if TYPE_CHECKING:
     from nrl_trainer.models.pretrained import Pretrained
 
+log = logging.getLogger(__name__)
 _POLICY_FIELD = "spec.model.name"
 _CRITIC_FIELD = "spec.algorithm.critic.model"
 T = TypeVar("T")
@@ -144,6 +146,29 @@ class ModelChecks:
         if not all(checks.model and checks._parallelism_fits for checks in models):
             return None
         return self._findings.check("the estimate of host memory", estimate)
+
+    def check_alternatives(self, critic: "ModelChecks | None", auxiliary_parameters: Mapping[str, int]) -> None:
+        """Checks that the models can be split over, and fit into, each of `cluster.trainer.alternatives`."""
+        if not all(checks.model and checks._parallelism_fits for checks in (self, critic) if checks):
+            return
+        for index in range(len(self._spec.cluster.trainer.alternatives or ())):
+            field = f"spec.cluster.trainer.alternatives[{index}]"
+            spec = self._spec.with_alternative(index)
+            log.info("Checking %s", field)
+            self._findings.check(field, partial(self._require_fit, spec, field, critic, auxiliary_parameters))
+
+    def _require_fit(
+        self, spec: TrainingSpec, field: str, critic: "ModelChecks | None", auxiliary_parameters: Mapping[str, int]
+    ) -> None:
+        shape = replace(self._shape, critic=critic._shape if critic else None)
+        try:
+            if problems := parallelism.model_problems(spec, self._config, with_engines=True):
+                raise UserError(*problems)
+            gpu_by_role = {role: gpus.of_pods(pods) for role, pods in spec.cluster.workers.items()}
+            gpu_memory.require_fit(spec, self._config, shape, gpu_by_role)
+            host_memory.require_fit(spec, host_footprint.pod_needs(spec, shape, auxiliary_parameters))
+        except UserError as error:
+            raise UserError(*(f"{field}: with it, {problem}" for problem in error.problems)) from None
 
     def _check(self, run: Callable[[], T]) -> T | None:
         """Runs a check. The errors of the critic's name its fields in place of the policy's."""

@@ -97,6 +97,10 @@ class RolloutManager:
         self._num_replays = 0
         return num_replays
 
+    def take_busy_seconds(self) -> float:
+        """Returns the sum of the engines' working time since the last call."""
+        return self._router.take_busy_seconds()
+
     def replace_lost_engines(self, version: int) -> None:
         """Looks after the rollout pods while requests are under way.
 

@@ -51,6 +51,7 @@ class _EngineState:
     unsent: list[int] = field(default_factory=list)  # The ids of those that it has yet to get.
     calls: list[Ref[EngineReport]] = field(default_factory=list)
     num_completions: int = 0  # As of its last report.
+    busy_seconds: float = 0.0  # Likewise.
     # The engine keeps apart the batches of each router, and those of a router that has lost it and got it back.
     client: str = field(default_factory=lambda: f"{secrets.token_hex(8)}-")
 
@@ -81,6 +82,7 @@ class EngineRouter:
         self._batch_ids = count()
         self._engine_of_group: dict[int, _EngineState] = {}  # By `Request.group`, the least recently used first.
         self._checked_at = -math.inf
+        self._busy_seconds = 0.0
 
     @property
     def engines(self) -> list[Handle[EngineWorker]]:
@@ -161,6 +163,12 @@ class EngineRouter:
         del self._submissions[submission]
         return [progress.completions[position] for position in range(progress.num_groups)]
 
+    def take_busy_seconds(self) -> float:
+        """Returns the sum of the time that the engines have reported working since the last call."""
+        seconds = self._busy_seconds
+        self._busy_seconds = 0.0
+        return seconds
+
     def _assign_batches(self) -> None:
         """Divides the queued groups among the engines, if there are any."""
         if not self._states:
@@ -209,6 +217,8 @@ class EngineRouter:
             remaining = iter(completions)
             for position, group in batch.groups.items():
                 self._submissions[batch.submission].completions[position] = [next(remaining) for _ in group]
+        self._busy_seconds += max(0.0, report.busy_seconds - state.busy_seconds)
+        state.busy_seconds = max(state.busy_seconds, report.busy_seconds)
         if report.num_completions <= state.num_completions:
             return False
         state.num_completions = report.num_completions

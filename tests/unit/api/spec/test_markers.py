@@ -6,7 +6,7 @@ import pytest
 
 from nrl_api.schema.markers import Changes, Needs, ReadBy, all_fields, paths_marked
 from nrl_api.spec import entrypoint, mutability
-from nrl_api.spec.pods import Cluster
+from nrl_api.spec.cluster import Cluster
 from nrl_api.spec.root import LIVE_FIELDS, Spec
 
 

@@ -26,6 +26,7 @@ from tests.support.operator.situations import (
 
 INFRASTRUCTURE = ["NodeLost", "PodLost", "Crashed", "GpuFault", "Stalled", "Storage", "StartTimeout"]
 APPLICATION = ["OutOfHostMemory", "OutOfGpuMemory", "NonFiniteLoss", "Exception"]
+FREE = ["Preempted", "Yielded", "KeyReplaced", "HardwareUnavailable"]
 FAILED = {}
 PREEMPTED = {"outcome": "Stopped"}
 BY_HAND = {"restart": False}
@@ -51,7 +52,7 @@ def test_each_cause_draws_on_its_own_budget(cause):
             more = Restart(0, RetriesUsed(infrastructure=4, application=2))
             expected = more if application == 2 else GiveUp(f"1 of {application} application retries used")
         else:
-            expected = Restart(0, status.retries) if cause in ("Preempted", "Yielded", "KeyReplaced") else GiveUp()
+            expected = Restart(0, status.retries) if cause in FREE else GiveUp()
         assert after_failure(cause, status, Retries(infrastructure=infrastructure, application=application)) == expected
 
 

@@ -64,6 +64,12 @@ def test_an_image_column_that_no_set_has_is_refused(tmp_path):
     assert checked_inputs(tmp_path / "run", **GOOD, sandbox={"imageColumn": "Answer"}).data.prompts
 
 
+def test_each_alternative_of_the_trainer_is_checked(tmp_path):
+    trainer = {"alternatives": [{"replicas": 2}, {"memory": "1Mi"}]}
+    result = refused(tmp_path / "run", **GOOD, cluster={"trainer": trainer})
+    assert result.message.startswith("spec.cluster.trainer.alternatives[1]: with it, spec.cluster.trainer.memory")
+
+
 def test_every_mistake_has_its_line_and_its_fix(tmp_path):
     result = refused(
         tmp_path,
