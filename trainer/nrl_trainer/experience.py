@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nrl_api.errors import UserError, suggestion
-from nrl_trainer.samples import Images, Sample
+from nrl_trainer.samples import Images, Sample, VersionSpan
 
 Messages = list[dict[str, Any]]
 
@@ -54,6 +54,10 @@ class Episode:
     @property
     def weight_version(self) -> int:
         return min(sample.completion.weight_version for sample in self.samples)
+
+    @property
+    def version_spans(self) -> list[VersionSpan]:
+        return [span for sample in self.samples for span in sample.completion.version_spans]
 
 
 @dataclass(frozen=True)

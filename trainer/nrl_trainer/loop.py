@@ -14,6 +14,7 @@ from nrl_trainer.buffers.opening import require_comparable
 from nrl_trainer.driver import evaluation
 from nrl_trainer.driver.batches import Batch, BatchBuilder, read_demonstrations
 from nrl_trainer.driver.run import Run
+from nrl_trainer.driver.streaming import RolloutStream, Round
 from nrl_trainer.experience import Group
 from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
@@ -22,6 +23,7 @@ from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.stored_rollouts.rows import GeneratedRows
 
 _BUFFER_POLL_SECONDS = 1
+_STREAM_POLL_SECONDS = 0.05
 
 
 def train(run: Run) -> None:
@@ -55,8 +57,13 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
     while builder.needs_groups:
         with stopwatch.phase("sync"):
             rollouts.update_weights(version)  # Does nothing if the engines' weights are fresh enough.
+        if run.stream:
+            with stopwatch.phase("generate"):
+                run.stream.top_up(builder, version, run.total_steps)
+            streamed = wait_for_round(run, rollouts, run.stream, stopwatch)
+            builder.add(streamed.scored, streamed.generated, streamed.positions)
+            continue
         with stopwatch.phase("generate"):
-            # With `maxStaleness`, this asks for later batches too, which the engines generate while the run learns.
             engine_version = rollouts.weight_version
             for new_request in run.prompt_queue.new_requests(builder, version, engine_version, run.total_steps):
                 rollouts.submit(new_request)
@@ -64,6 +71,18 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
             groups = wait_for_rollouts(run, rollouts, request, version)
         builder.add(score(run, rollouts, request, groups, version, stopwatch), generated=groups)
     return builder.build()
+
+
+def wait_for_round(run: Run, rollouts: RolloutManager, stream: RolloutStream, stopwatch: Stopwatch) -> Round:
+    """Returns the oldest finished groups. It scores each group as it ends, while the engines work on the others."""
+    while True:
+        with stopwatch.phase("generate"):
+            if ready := stream.take_round(run.step):
+                return ready
+            while not stream.has_unscored_groups:
+                serve_while_waiting(run, rollouts, run.step, has_advanced=stream.collect(_STREAM_POLL_SECONDS))
+        with stopwatch.phase("score"), run.watchdog.interruptible():
+            stream.score(run.trainer_state(run.step))
 
 
 def score(
@@ -75,16 +94,21 @@ def score(
 
 
 def wait_for_rollouts(run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int) -> list[Group]:
-    """Returns a request's groups, once all are there. Meanwhile it serves stops and saves."""
+    """Returns a request's groups, once all are there."""
     while True:
         progress = rollouts.poll(request, version)
         if progress.groups is not None:
             return progress.groups
-        if progress.advanced:
-            run.watchdog.advance()
-        run.watchdog.check()
-        run.save_if_requested()
-        rollouts.replace_lost_engines(version)
+        serve_while_waiting(run, rollouts, version, has_advanced=progress.advanced)
+
+
+def serve_while_waiting(run: Run, rollouts: RolloutManager, version: int, *, has_advanced: bool) -> None:
+    """Does what cannot wait for the rollouts: a stop, a save that a user asks for, and replacing engines."""
+    if has_advanced:
+        run.watchdog.advance()
+    run.watchdog.check()
+    run.save_if_requested()
+    rollouts.replace_lost_engines(version)
 
 
 def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:

@@ -2,8 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from itertools import compress
-from typing import Any
+from itertools import compress, pairwise
+from typing import Any, NamedTuple
 
 Images = tuple[bytes, ...]  # Image files, in the order of their places in the prompt.
 
@@ -75,6 +75,13 @@ class Routes:
         return cls(experts.tobytes(), experts.dtype.name, *experts.shape[1:])
 
 
+class VersionSpan(NamedTuple):
+    """A number of learned tokens in a row, which the weights of one version have sampled."""
+
+    version: int
+    tokens: int
+
+
 @dataclass(frozen=True)
 class Completion:
     """The tokens that follow a prompt. In a conversation of several turns, those of tools and users are among them."""
@@ -91,6 +98,19 @@ class Completion:
     kept_counts: list[int] | None = None
     scores: TokenScores | None = None  # A teacher's, of the tokens that are learned.
     reward: float | None = None  # It is all that the engine of a reward model returns.
+    # Where newer weights than `weight_version` took over: the index of their first token, and their version.
+    version_changes: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def version_spans(self) -> list[VersionSpan]:
+        """Which weights sampled the tokens that are learned, in their order."""
+        starts = [(0, self.weight_version), *self.version_changes, (len(self.tokens), 0)]
+        spans = []
+        for (start, version), (end, _) in pairwise(starts):
+            num_tokens = end - start if self.loss_mask is None else sum(self.loss_mask[start:end])
+            if num_tokens:
+                spans.append(VersionSpan(version, num_tokens))
+        return spans
 
     @property
     def num_loss_tokens(self) -> int:

@@ -1,7 +1,7 @@
 """The parts of the spec that shape pods: hardware, environment and volumes."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -276,7 +276,7 @@ class Workers(Replicas):
         description="The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.",
     )
 
-    rules = (
+    rules: ClassVar[tuple[CelRule, ...]] = (
         CelRule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),
         CelRule(
             f"!has(self.gpuType) || !has(self.nodeSelector) || !('{GPU_TYPE_LABEL}' in self.nodeSelector)",

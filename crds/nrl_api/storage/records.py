@@ -75,6 +75,9 @@ class CheckpointManifest(Record):
     cursor: int = Field(description="Rows taken from the data so far. It starts again after the warm-up.")
     expert_cursor: int = Field(default=0, description="Rows taken from `data.expert` so far.")
     curriculum: Json | None = Field(default=None, description="What `data.curriculum` knows of the rows so far.")
+    passed_over: list[int] | None = Field(
+        default=None, description="The positions of rows that were still being generated when later ones were learned."
+    )
     updates: int = Field(default=0, description="The number of optimizer updates so far.")
     critic_updates: int | None = Field(
         default=None, description="The number of the critic's updates, if it holds a critic."

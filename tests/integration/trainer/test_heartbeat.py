@@ -88,6 +88,9 @@ class Impatient:
     advances: int = 0
     passes: list = field(default_factory=list)
 
+    def on_wait(self):
+        """Does nothing."""
+
     def on_micro_batch(self):
         self.advances += 1
 

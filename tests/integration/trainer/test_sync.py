@@ -95,6 +95,10 @@ def test_completions_under_way_go_on_through_a_sync_and_keep_their_oldest_versio
     assert gaps[:2].max() < 1e-4
     assert gaps[5:].mean() > 0.1
     assert {completion.weight_version for completion in completions} == {0}
+    old_span, new_span = longest.version_spans
+    assert (old_span.version, new_span.version) == (0, 1)
+    assert old_span.tokens + new_span.tokens == len(longest.tokens)
+    assert gaps[: old_span.tokens].max() < 1e-4 < gaps[old_span.tokens]
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ class ScriptedRouter:
     def set_engines(self, engines):
         """Does nothing, since it has none."""
 
-    def submit(self, groups, rotation=None):
+    def submit(self, groups, rotation=None, separately=False):
         with self._lock:
             submission = next(self._submission_ids)
             self.owed[submission] = groups
@@ -108,6 +108,16 @@ class ScriptedRouter:
 
     def take(self, submission):
         return self._finished.pop(submission, None)
+
+    def take_groups(self, submission):
+        groups = self.take(submission)
+        return dict(enumerate(groups or ())), groups is not None
+
+    def take_busy_seconds(self):
+        return 0
+
+    def pin_group(self, group, engine_index):
+        """Does nothing, since it has no engines."""
 
     def _complete(self, request):
         self.requests.append(request)

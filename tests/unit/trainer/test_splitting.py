@@ -58,7 +58,7 @@ def test_context_parallel_ranks_get_the_tokens_that_megatrons_rope_assumes(seed,
 
 @given(st.lists(st.integers(1, 500), min_size=1), st.integers(1, 9), st.integers(0, 99))
 def test_prompts_are_spread_evenly(lengths, replicas, turn):
-    engines = spread(lengths, replicas, turn)
+    engines = spread(lengths, [(0, 0)] * replicas, turn)
     lengths_by_engine = [
         [length for length, engine in zip(lengths, engines, strict=True) if engine == index]
         for index in range(replicas)
@@ -71,4 +71,8 @@ def test_prompts_are_spread_evenly(lengths, replicas, turn):
 
 
 def test_with_more_engines_than_prompts_the_engines_rotate():
-    assert {engine for turn in range(3) for engine in spread([5, 5], 6, turn)} == set(range(6))
+    assert {engine for turn in range(3) for engine in spread([5, 5], [(0, 0)] * 6, turn)} == set(range(6))
+
+
+def test_new_prompts_go_to_the_engines_with_the_least_unfinished_work():
+    assert sorted(spread([5] * 4, [(3, 15), (0, 0), (2, 10)], 0)) == [1, 1, 1, 2]

@@ -86,6 +86,9 @@ class LastSplit:
 class PassObserver(Protocol):
     """Follows the workers' passes from the driver."""
 
+    def on_wait(self) -> None:
+        """Is called several times a second during a pass."""
+
     def on_micro_batch(self) -> None:
         """Is called when a worker has begun another micro-batch."""
 
@@ -233,6 +236,7 @@ class TrainGroup:
             nonlocal num_reported
             if not (self.heartbeat and self.observer):
                 return
+            self.observer.on_wait()
             num_begun = self.heartbeat.begun()
             if num_begun > num_reported:
                 num_reported = num_begun

@@ -123,6 +123,8 @@ def _encode_completion(completion: Completion) -> Json:
         "temperature": completion.temperature,
         "own": completion.loss_mask,
     }
+    if completion.version_changes:
+        fields["version_changes"] = completion.version_changes
     if sampling_filter := completion.sampling_filter:
         fields |= {"top_p": sampling_filter.top_p, "top_k": sampling_filter.top_k, "kept": completion.kept_counts}
     return fields
@@ -138,6 +140,7 @@ def _decode_completion(fields: Json) -> Completion:
         loss_mask=fields["own"],
         sampling_filter=SamplingFilter(fields["top_p"], fields["top_k"]) if "top_p" in fields else None,
         kept_counts=fields.get("kept"),
+        version_changes=tuple((start, version) for start, version in fields.get("version_changes", ())),
     )
 
 

@@ -24,6 +24,7 @@ class TrainState:
     reference: ReferenceSource | None = "pretrained"
     trained_seconds: float = 0.0
     curriculum: Json | None = None  # The state of `CurriculumOrder`.
+    passed_over: list[int] | None = None  # That of `PositionOrder`.
 
     @classmethod
     def from_manifest(cls, manifest: CheckpointManifest) -> "TrainState":

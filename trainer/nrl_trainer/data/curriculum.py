@@ -7,7 +7,7 @@ positions that are chosen but not yet learned from are all of its state.
 
 import base64
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from statistics import fmean
 
 from nrl_api.schema.base import Json
@@ -34,7 +34,6 @@ class CurriculumOrder:
         self._settings = spec.data.curriculum
         self._spec = spec
         self._rows = rows
-        self._cursor = cursor
         stored = stored or {"position": cursor, "chosen": [], "streaks": {}}
         self._position: int = stored["position"]  # The next to consider, in the order of `rows`.
         self._chosen: list[int] = list(stored["chosen"])  # The positions of the prompts from the cursor on.
@@ -54,14 +53,13 @@ class CurriculumOrder:
         """The share of the rows that this object has considered and not taken."""
         return self._num_skipped / max(1, self._num_considered)
 
-    def take(self, cursor: int, count: int) -> list[Prompt]:
-        """Returns `count` prompts from `cursor` on, which may be in any round that the engines may generate."""
-        start = cursor - self._cursor
-        assert 0 <= start <= len(self._chosen) - count, "those prompts have been chosen"
-        return [self._rows.take(position, 1)[0] for position in self._chosen[start : start + count]]
+    def upcoming(self, count: int) -> list[int]:
+        """Returns the positions of the next `count` prompts, in the order of the data."""
+        assert count <= len(self._chosen), "those prompts have been chosen"
+        return self._chosen[:count]
 
-    def finish_round(self, groups: Iterable[Group]) -> None:
-        """Records how the round at the cursor has gone, and moves past it. A row without a score keeps its streak."""
+    def finish_round(self, groups: Iterable[Group], positions: Collection[int]) -> None:
+        """Records how the prompts at those positions have gone. A row without a score keeps its streak."""
         reward_labels = self._spec.reward_labels
         for group in groups:
             if group.lacks_reward(self._settings.metric, reward_labels):
@@ -71,8 +69,8 @@ class CurriculumOrder:
             streaks = self._streaks.setdefault(group.prompt.field, bytearray())
             streaks.extend(bytes(max(0, row_index + 1 - len(streaks))))
             streaks[row_index] = min(streaks[row_index] + 1, _MAX_STREAK) if self._is_too_easy_or_hard(group) else 0
-        self._cursor += self._spec.round_size
-        del self._chosen[: self._spec.round_size]
+        finished = set(positions)
+        self._chosen = [position for position in self._chosen if position not in finished]
         self._choose_ahead()
 
     def _is_too_easy_or_hard(self, group: Group) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from nrl_api.schema.base import Json
 from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.data.curriculum import CurriculumOrder
+from nrl_trainer.data.position_order import PositionOrder
 from nrl_trainer.experience import Example, Group, Prompt
 from nrl_trainer.metrics import definitions
 from nrl_trainer.preflight.run_inputs import RunInputs
@@ -29,6 +30,7 @@ class Batch:
     generated: list[Group] = field(default_factory=list)  # All that the engines made for the step, before scoring.
     scored: list[Group] = field(default_factory=list)  # Also those that `algorithm.sampling` has left out.
     next_curriculum: Json | None = None  # The state of `data.curriculum` after this batch.
+    passed_over: list[int] | None = None  # The state of `PositionOrder` after it.
 
     @property
     def tokens(self) -> int:
@@ -51,7 +53,7 @@ def read_demonstrations(inputs: RunInputs, state: TrainState) -> Batch:
 
 
 class PromptQueue:
-    """The rollout requests for training that have been made and not yet learned from, one for each round of prompts."""
+    """The rollout requests of a run that does not stream, one for each round of prompts that is under way."""
 
     def __init__(self, inputs: RunInputs) -> None:
         self._inputs = inputs
@@ -96,6 +98,7 @@ class BatchBuilder:
         self._drawn: list[Group] = []
         self._kept: list[Group] = []
         self._rounds = 0
+        self._order = PositionOrder(state.cursor, state.passed_over)
         self._curriculum: CurriculumOrder | None = None
         if inputs.spec.data.curriculum and inputs.data.prompts:
             self._curriculum = CurriculumOrder(inputs.spec, inputs.data.prompts, state.cursor, state.curriculum)
@@ -113,18 +116,35 @@ class BatchBuilder:
 
     def prompts_of_round(self, cursor: int) -> list[Prompt]:
         """Returns the prompts of the round that begins at `cursor`."""
-        prompts = self._curriculum or self._inputs.data.prompts
-        assert prompts, "the run generates"
-        return prompts.take(cursor, self._spec.round_size)
+        offset = cursor - self.cursor
+        return self.prompts_at(self.upcoming(offset + self._spec.round_size)[offset:])
 
-    def add(self, groups: list[Group], generated: Sequence[Group] = ()) -> None:
-        """Takes one round's scored groups. If this run has generated them, it also takes them as they were before."""
+    def upcoming(self, count: int) -> list[int]:
+        """Returns the positions in the data of the next `count` prompts that no round has had."""
+        return (self._curriculum or self._order).upcoming(count)
+
+    def prompts_at(self, positions: Sequence[int]) -> list[Prompt]:
+        prompts = self._inputs.data.prompts
+        assert prompts, "the run generates"
+        first = positions[0]
+        if positions[-1] - first + 1 == len(positions):  # Rows in sequence are read and tokenized at once.
+            return prompts.take(first, len(positions))
+        return [prompts.take(position, 1)[0] for position in positions]
+
+    def add(self, groups: list[Group], generated: Sequence[Group] = (), positions: Sequence[int] | None = None) -> None:
+        """Takes one round's scored groups. If this run has generated them, it also takes them as they were before.
+
+        Without `positions`, the round had the next prompts in their order.
+        """
+        positions = positions or self.upcoming(self._spec.round_size)
         self._generated += generated
         self._kept += filter(self._keeps, groups)
         self._drawn += groups
         self._rounds += 1
         if self._curriculum:
-            self._curriculum.finish_round(groups)
+            self._curriculum.finish_round(groups, positions)
+        else:
+            self._order.remove(positions)
 
     def build(self) -> Batch:
         """Returns the batch. If no group was kept, it has the first that were drawn."""
@@ -136,7 +156,10 @@ class BatchBuilder:
         ]
         examples = self._expert_examples(groups)
         curriculum = self._curriculum.state if self._curriculum else None
-        return Batch(self.cursor, groups, examples, self._metrics(), self._generated, self._drawn, curriculum)
+        passed_over = self._order.passed_over or None
+        return Batch(
+            self.cursor, groups, examples, self._metrics(), self._generated, self._drawn, curriculum, passed_over
+        )
 
     def _keeps(self, group: Group) -> bool:
         """Whether `algorithm.sampling` keeps the group. One that has no rewards to go by is kept."""
@@ -158,6 +181,10 @@ class BatchBuilder:
         if spec.mode == "train":
             oldest_version = min(episode.weight_version for group in self._drawn for episode in group.episodes)
             metrics["staleness"] = self._state.step - oldest_version
+        if spec.mode == "train" and spec.rollout.max_staleness:
+            spans = [span for group in self._drawn for episode in group.episodes for span in episode.version_spans]
+            lag = sum((self._state.step - span.version) * span.tokens for span in spans)
+            metrics["meanStaleness"] = lag / max(1, sum(span.tokens for span in spans))
         if spec.algorithm.sampling != "all":
             metrics["keptShare"] = len(self._kept) / len(self._drawn)
         if self._curriculum:

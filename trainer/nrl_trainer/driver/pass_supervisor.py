@@ -1,5 +1,6 @@
 """Follows the train workers' passes in one step or evaluation, and decides when a stop aborts them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nrl_api.spec.recovery import Checkpoints
@@ -20,12 +21,17 @@ class PassSupervisor:
     watchdog: Watchdog
     seconds_after_stop: float = 0  # Work that ends this soon after a stop is finished.
     has_checkpoint: bool = False  # Whether one holds the state that the workers began with, or soon will.
+    background_work: Callable[[], None] | None = None  # What the driver does while it waits for the workers.
     passes: list[ModelPass] = field(default_factory=list)  # Those that have ended.
 
     @property
     def has_updated(self) -> bool:
         """Whether the workers no longer hold the state that they began with."""
         return any(model_pass.updated for model_pass in self.passes)
+
+    def on_wait(self) -> None:
+        if self.background_work:
+            self.background_work()
 
     def on_micro_batch(self) -> None:
         self.watchdog.advance()

@@ -18,6 +18,7 @@ from nrl_trainer.driver.gpu_metrics import GpuMetrics
 from nrl_trainer.driver.learner import Learner, StepResult
 from nrl_trainer.driver.pass_supervisor import PassSupervisor, seconds_to_finish
 from nrl_trainer.driver.schedule import StepSchedule
+from nrl_trainer.driver.streaming import RolloutStream
 from nrl_trainer.driver.teachers import Teachers
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Example
@@ -72,6 +73,9 @@ class Run:
         self._teachers = teachers
         self.schedule = StepSchedule(inputs)
         self.prompt_queue = PromptQueue(inputs)
+        self.stream: RolloutStream | None = None
+        if rollouts and self.spec.mode == "train" and self.spec.rollout.max_staleness:
+            self.stream = RolloutStream(self.spec, rollouts, inputs.scorer)
         self._state = state
         # False while the train workers work. It stays so after a failure, and after a step that was aborted with some
         # of its updates applied.
@@ -133,7 +137,10 @@ class Run:
             with stopwatch.phase("score"), self.watchdog.interruptible():
                 groups = self._teachers.score(groups)
         seconds_after_stop = seconds_to_finish(self.spec.checkpoints)
-        supervisor = PassSupervisor(self.watchdog, seconds_after_stop, self.checkpointer.covers(self.step))
+        background_work = self.stream.collect_while_learning if self.stream else None
+        supervisor = PassSupervisor(
+            self.watchdog, seconds_after_stop, self.checkpointer.covers(self.step), background_work
+        )
         with stopwatch.phase("learn"):
             if self.rollouts:
                 self.rollouts.offload_engines()
@@ -170,6 +177,7 @@ class Run:
             step=self.step + 1,
             cursor=batch.next_cursor,
             curriculum=batch.next_curriculum,
+            passed_over=batch.passed_over,
             expert_cursor=self._state.expert_cursor + (len(batch.examples) if batch.groups else 0),
             trained_seconds=self._state.trained_seconds + timings["stepSeconds"],
         )

@@ -123,6 +123,7 @@ class TransformersEngine:
         """
         temperature = settings.temperature
         version = self._version
+        newer_versions: dict[int, int] = {}  # For each, the index of the first token that it samples.
         generators = {request_id: torch.Generator(self._device).manual_seed(seed) for request_id, seed in seeds.items()}
         tokens: dict[str, list[int]] = {request_id: [] for request_id in seeds}
         logprobs: dict[str, list[float]] = {request_id: [] for request_id in seeds}
@@ -168,6 +169,8 @@ class TransformersEngine:
                 break
             yield {}
 
+            if self._version != version:
+                newer_versions.setdefault(self._version, len(tokens[unfinished[0]]))
             rows = {request_id: rows[request_id] for request_id in unfinished}
             if self._can_reorder_cache:
                 cache.reorder_cache(torch.tensor(list(rows.values()), device=self._device))
@@ -189,6 +192,9 @@ class TransformersEngine:
                 routes=Routes.of(torch.cat(routes[request_id]).cpu().numpy()) if routes[request_id] else None,
                 sampling_filter=settings.sampling_filter,
                 kept_counts=kept_counts[request_id] if settings.counts_kept else None,
+                version_changes=tuple(
+                    (start, newer) for newer, start in newer_versions.items() if start < len(tokens[request_id])
+                ),
             )
             for request_id in seeds
         }

@@ -156,6 +156,7 @@ def _online_metric_names(spec: TrainingSpec) -> list[str]:
     algorithm = spec.algorithm
     optional = {
         "staleness": spec.mode == "train",
+        "meanStaleness": spec.mode == "train" and bool(spec.rollout.max_staleness),
         "routeMismatchShare": spec.mode == "train" and spec.training.router_replay,
         "replays": reports_replays(spec),
         "keptShare": algorithm.sampling != "all",

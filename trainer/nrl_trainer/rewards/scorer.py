@@ -70,12 +70,26 @@ class Scorer:
         An episode that a reward failed on, or that none applied to, is dropped, and so is a group that is left with
         fewer than `at_least` episodes. It raises if that is most of the episodes.
         """
+        by_index = dict(enumerate(groups))
+        return self.with_rewards(by_index, self.scores_of_large_groups(by_index, at_least, seed, state), at_least)
+
+    def scores_of_large_groups(
+        self, groups: dict[int, Group], at_least: int, seed: int, state: TrlTrainerState
+    ) -> dict[int, list[EpisodeScores]]:
+        """Returns `scores` for the groups that have at least so many episodes."""
+        large_enough = {index: group for index, group in groups.items() if len(group.episodes) >= max(at_least, 1)}
+        return self.scores(large_enough, seed, state)
+
+    def with_rewards(
+        self, groups: dict[int, Group], scores: dict[int, list[EpisodeScores]], at_least: int
+    ) -> list[Group]:
+        """Does the second half of `score`, for a whole batch whose `scores` may have come in several parts."""
         min_group_size = max(at_least, 1)
-        large_enough = {index: group for index, group in enumerate(groups) if len(group.episodes) >= min_group_size}
-        scores = self.scores(large_enough, seed, state)
         scored_groups = []
         scores_by_row = []
-        for index, group in large_enough.items():
+        for index, group in groups.items():
+            if index not in scores:
+                continue
             unscored = self._with_default_rewards(group)
             episodes = [episode for episode in map(with_reward, unscored, scores[index]) if episode]
             if len(episodes) >= min_group_size:

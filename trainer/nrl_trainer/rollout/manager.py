@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from ray.exceptions import RayError
@@ -16,7 +16,7 @@ from nrl_trainer.rewards.protocol import TrlTrainerState
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.engine_pool import EnginePool
 from nrl_trainer.rollout.router import EngineRouter
-from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, Sampler
+from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, Sampler, StreamProgress
 from nrl_trainer.samples import derive_seed
 
 log = logging.getLogger(__name__)
@@ -80,10 +80,13 @@ class RolloutManager:
         """Waits a fraction of a second for a request's groups. `version` is that of the trainer's weights."""
         progress = self._sampler.poll(request)
         self._num_replays += progress.num_replays
-        episodes = [episode for group in progress.groups or () for episode in group.episodes]
-        oldest_version = min((episode.weight_version for episode in episodes), default=version)
-        if version - oldest_version > request.max_staleness:
-            raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest_version}")
+        require_fresh(progress.groups or (), version, request.max_staleness)
+        return progress
+
+    def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:
+        """Waits up to about `seconds` for single groups of requests that stream."""
+        progress = self._sampler.poll_groups(requests, seconds)
+        self._num_replays += progress.num_replays
         return progress
 
     def score(self, request: RolloutRequest, groups: list[Group], trainer_state: TrlTrainerState) -> list[Group]:
@@ -155,3 +158,10 @@ class RolloutManager:
                 for engine in lost_engines:
                     self._router.remove_engine(engine)
         self.is_syncing = False
+
+
+def require_fresh(groups: Iterable[Group], version: int, max_staleness: int) -> None:
+    """Raises if any token is too old for the trainer's `version` to learn from, which would be a fault of nrl's."""
+    oldest_version = min((episode.weight_version for group in groups for episode in group.episodes), default=version)
+    if version - oldest_version > max_staleness:
+        raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest_version}")

@@ -1,10 +1,11 @@
 """The sampler of a run with a workflow or an environment, in which other data sets may take a single turn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.experience import Group
-from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, Sampler
+from nrl_trainer.rollout.sampler import FinishedGroup, RolloutProgress, RolloutRequest, Sampler, StreamProgress
 
 
 @dataclass
@@ -15,6 +16,11 @@ class _Part:
     rows: list[int]
     request: RolloutRequest
     progress: RolloutProgress
+    num_streamed: int = 0  # The groups that `poll_groups` has returned.
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.num_streamed < len(self.rows)
 
 
 class MixedSampler:
@@ -57,6 +63,24 @@ class MixedSampler:
             groups.update(zip(part.rows, part.progress.groups or (), strict=True))
         num_replays = sum(part.progress.num_replays for part in parts)
         return RolloutProgress([groups[row] for row in range(len(request.prompts))], num_replays=num_replays)
+
+    def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:
+        owners = {part.request: (request, part) for request in requests for part in self._parts[request]}
+        progresses = []
+        for sampler in (self._single_turn, self._episodes):
+            streaming = [part.request for _, part in owners.values() if part.sampler is sampler and part.is_streaming]
+            if streaming:
+                progresses.append(sampler.poll_groups(streaming, seconds))
+        finished = []
+        for of_part in (group for progress in progresses for group in progress.groups):
+            request, part = owners[of_part.request]
+            part.num_streamed += 1
+            finished.append(FinishedGroup(request, part.rows[of_part.row], of_part.group))
+        for request in requests:
+            if not any(part.is_streaming for part in self._parts[request]):
+                del self._parts[request]
+        advanced = any(progress.advanced for progress in progresses)
+        return StreamProgress(finished, advanced, sum(progress.num_replays for progress in progresses))
 
     def close(self) -> None:
         self._single_turn.close()

@@ -3,7 +3,8 @@
     submit(groups) ──> batches, one for each engine ──> flush or poll: EngineWorker.exchange ──> take(submission)
 
 A group, which is the requests for one prompt, always stays on one engine. An engine gets all of a batch at once, and
-returns it complete, so that what a completion was batched with does not depend on timing.
+returns it complete, so that what a completion was batched with does not depend on timing. For a submission that
+streams, each group is a batch of its own.
 """
 
 import math
@@ -23,6 +24,7 @@ from nrl_trainer.actors.engine_worker import EngineReport, EngineWorker
 from nrl_trainer.samples import Completion, Request
 
 RequestGroup = Sequence[Request]
+Load = tuple[int, int]  # An engine's unfinished groups, and the tokens of their prompts.
 _CHECK_SECONDS = 0.5
 _MAX_REMEMBERED_GROUPS = 2**15  # More than can have episodes under way.
 
@@ -34,11 +36,12 @@ class _Batch:
     submission: int
     groups: dict[int, RequestGroup]  # By their positions in the submission.
     rotation: int | None
+    separately: bool = False
 
 
 @dataclass
 class _Submission:
-    num_groups: int
+    num_groups: int  # Without those that `take_groups` has returned.
     completions: dict[int, list[Completion]] = field(default_factory=dict)  # Of the finished groups, by position.
 
 
@@ -58,6 +61,11 @@ class _EngineState:
     def exchange(self, seconds: float) -> None:
         """Begins a call that sends the engine its new batches."""
         self.calls.append(remote(self.engine, EngineWorker.exchange, self.take_unsent(), seconds, self.client))
+
+    @property
+    def load(self) -> Load:
+        groups = [group for batch in self.batches.values() for group in batch.groups.values()]
+        return len(groups), sum(len(group[0].prompt) for group in groups)
 
     def take_unsent(self) -> dict[int, list[Request]]:
         batches = {
@@ -110,15 +118,16 @@ class EngineRouter:
             if engine not in self.engines:
                 self.add_engine(engine)
 
-    def submit(self, groups: Sequence[RequestGroup], rotation: int | None = None) -> int:
+    def submit(self, groups: Sequence[RequestGroup], rotation: int | None = None, *, separately: bool = False) -> int:
         """Queues groups for the next `flush` or `poll`, and returns the id of this submission.
 
         With a `rotation`, they are balanced over the engines by `spread`. Without one, each goes to the engine that had
-        its `Request.group` last, whose prefix cache has the earlier turns of that conversation.
+        its `Request.group` last, whose prefix cache has the earlier turns of that conversation. Groups that
+        are submitted `separately` each come back as soon as they end.
         """
         submission = next(self._submission_ids)
         self._submissions[submission] = _Submission(len(groups))
-        self._unassigned.append(_Batch(submission, dict(enumerate(groups)), rotation))
+        self._unassigned.append(_Batch(submission, dict(enumerate(groups)), rotation, separately))
         return submission
 
     def flush(self) -> None:
@@ -163,6 +172,20 @@ class EngineRouter:
         del self._submissions[submission]
         return [progress.completions[position] for position in range(progress.num_groups)]
 
+    def take_groups(self, submission: int) -> tuple[dict[int, list[Completion]], bool]:
+        """Returns the groups that have ended since the last call, by position, and whether those were the last."""
+        progress = self._submissions[submission]
+        completions = progress.completions
+        progress.completions = {}
+        progress.num_groups -= len(completions)
+        if not progress.num_groups:
+            del self._submissions[submission]
+        return completions, not progress.num_groups
+
+    def pin_group(self, group: int, engine_index: int) -> None:
+        """Sends the requests of a `Request.group` to that one of `engines`, for as long as it lasts."""
+        self._engine_of_group[group] = self._states[engine_index]
+
     def take_busy_seconds(self) -> float:
         """Returns the sum of the time that the engines have reported working since the last call."""
         seconds = self._busy_seconds
@@ -178,16 +201,19 @@ class EngineRouter:
             for (position, group), index in zip(batch.groups.items(), self._choose_engines(batch), strict=True):
                 groups_by_engine.setdefault(index, {})[position] = group
             for index, groups in groups_by_engine.items():
-                batch_id = next(self._batch_ids)
-                self._states[index].batches[batch_id] = replace(batch, groups=groups)
-                self._states[index].unsent.append(batch_id)
+                parts = [{position: group} for position, group in groups.items()] if batch.separately else [groups]
+                for part in parts:
+                    batch_id = next(self._batch_ids)
+                    self._states[index].batches[batch_id] = replace(batch, groups=part)
+                    self._states[index].unsent.append(batch_id)
         self._unassigned.clear()
 
     def _choose_engines(self, batch: _Batch) -> list[int]:
         first_requests = [group[0] for group in batch.groups.values()]
         if batch.rotation is None:
             return [self._engine_with_prefix(request.group) for request in first_requests]
-        return spread([len(request.prompt) for request in first_requests], len(self._states), batch.rotation)
+        prompt_lengths = [len(request.prompt) for request in first_requests]
+        return spread(prompt_lengths, [state.load for state in self._states], batch.rotation)
 
     def _engine_with_prefix(self, group: int) -> int:
         """Returns the index of a group's engine, which stays the same while other engines come and go."""
@@ -225,13 +251,14 @@ class EngineRouter:
         return True
 
 
-def spread(prompt_lengths: Sequence[int], num_engines: int, rotation: int) -> list[int]:
-    """Returns the index of an engine for each prompt.
+def spread(prompt_lengths: Sequence[int], present_loads: Sequence[Load], rotation: int) -> list[int]:
+    """Returns the index of an engine for each prompt, given the work that each engine has yet to finish.
 
     Completions cost most and their lengths are not known, so the counts are evened out first, and then the prompts'
     tokens. `rotation` varies which engines get the prompts that are left over.
     """
-    loads = [(0, 0)] * num_engines  # Each engine's prompts, and their tokens.
+    loads = list(present_loads)
+    num_engines = len(loads)
     first_engine = rotation * len(prompt_lengths)
     engine_of_prompt = [0] * len(prompt_lengths)
     for prompt in sorted(range(len(prompt_lengths)), key=prompt_lengths.__getitem__, reverse=True):

@@ -20,6 +20,7 @@ class RolloutRequest:
     min_group_size: int = 1  # A group with fewer scored episodes is left out.
     eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
     max_new_tokens: int | None = None  # None is `rollout.maxNewTokens`.
+    streams: bool = False  # Whether its groups are taken one by one, with `poll_groups`.
 
     @property
     def rotation(self) -> int:
@@ -36,6 +37,24 @@ class RolloutProgress:
     num_replays: int = 0  # With the groups: how often an episode began again after a fault of the infrastructure.
 
 
+@dataclass(frozen=True)
+class FinishedGroup:
+    """The episodes of one of a request's prompts, without those that failed."""
+
+    request: RolloutRequest
+    row: int
+    group: Group
+
+
+@dataclass(frozen=True)
+class StreamProgress:
+    """What has come of some requests since the last poll. The other fields are those of `RolloutProgress`."""
+
+    groups: list[FinishedGroup]
+    advanced: bool
+    num_replays: int = 0
+
+
 class Sampler(Protocol):
     """Turns prompts into episodes, with the engines' help."""
 
@@ -44,6 +63,9 @@ class Sampler(Protocol):
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:
         """Works on a request for a fraction of a second. Once it has returned the groups, it forgets the request."""
+
+    def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:
+        """Works on requests that stream, the earliest first, for up to about `seconds`. It returns each group once."""
 
     def close(self) -> None:
         """Gives up all requests, without waiting."""

@@ -7,7 +7,7 @@ from typing import Any
 from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rollout.router import EngineRouter
-from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
+from nrl_trainer.rollout.sampler import FinishedGroup, RolloutProgress, RolloutRequest, StreamProgress
 from nrl_trainer.samples import Completion, Request, Sample, derive_seed
 
 _POLL_SECONDS = 0.25
@@ -46,7 +46,7 @@ class SingleTurnSampler:
                 eval_filter=request.eval_filter,
             )
             groups.append([replace(unseeded, seed=seed) for seed in seeds])
-        self._submissions[request] = self._router.submit(groups, request.rotation)
+        self._submissions[request] = self._router.submit(groups, request.rotation, separately=request.streams)
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:
         submission = self._submissions[request]
@@ -56,6 +56,18 @@ class SingleTurnSampler:
             return RolloutProgress(None, advanced)
         del self._submissions[request]
         return RolloutProgress([self._group(*pair) for pair in zip(request.prompts, completions, strict=True)])
+
+    def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:
+        submissions = {self._submissions[request] for request in requests}
+        advanced = self._router.poll(submissions, min(seconds, self._poll_seconds))
+        finished = []
+        for request in requests:
+            completions_by_row, is_over = self._router.take_groups(self._submissions[request])
+            for row, completions in completions_by_row.items():
+                finished.append(FinishedGroup(request, row, self._group(request.prompts[row], completions)))
+            if is_over:
+                del self._submissions[request]
+        return StreamProgress(finished, advanced)
 
     def close(self) -> None:
         self._submissions.clear()

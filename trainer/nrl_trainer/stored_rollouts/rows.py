@@ -30,6 +30,7 @@ SCHEMA = pa.schema(
         "length": pa.int32(),
         "finish_reason": pa.string(),
         "weight_version": pa.int64(),
+        "version_spans": pa.list_(pa.struct({"version": pa.int64(), "tokens": pa.int32()})),
         "extra": pa.string(),
     },
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
@@ -84,6 +85,7 @@ class GeneratedRows:
                     "length": episode.num_loss_tokens,
                     "finish_reason": "length" if episode.truncated else "stop",
                     "weight_version": episode.weight_version,
+                    "version_spans": [span._asdict() for span in episode.version_spans],
                     "extra": _json(scored.extra or None) if scored else None,
                 }
 

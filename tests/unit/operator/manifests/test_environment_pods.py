@@ -6,7 +6,7 @@ from nrl_operator.manifests.inputs import Owner, Site
 from tests.support.common import spec
 
 OWNER = Owner("ns", "run", "uid-12345678")
-SITE = Site(cpu_image="example.com/trainer:1")
+SITE = Site(cpuImage="example.com/trainer:1")
 GYM = {"kind": "reasoning-gym", "name": "chain_sum"}
 TASKS = {"path": "builtin:environment", "rows": 3}
 

@@ -190,7 +190,13 @@ def test_no_text_makes_the_parser_crash(text):
 def test_examples_render(nrl, example):
     code, out, err = nrl("render", "-f", example, "-n", "team")
     assert (code, err) == (0, "")
-    kinds = ["Secret", "NetworkPolicy", "RayCluster", *([] if "entrypoint" in example.read_text() else ["Pod"])]
+    kinds = ["Secret", "NetworkPolicy", "RayCluster"]
+    if example.name == "coding-agent.yaml":
+        kinds = ["Secret", *["NetworkPolicy"] * 4, "RayCluster", "Pod"]
+    if example.parent.name == "environments":
+        kinds = ["Secret", *["NetworkPolicy"] * 2, "RayCluster", "Service", "Pod"]
+    if "entrypoint" not in example.read_text():
+        kinds.append("Pod")  # The preflight's.
     assert [(document["kind"], document["metadata"]["namespace"]) for document in yaml.safe_load_all(out)] == [
         (kind, "team") for kind in kinds
     ]

@@ -40,7 +40,12 @@ def unfolded_states(folder):
     """Returns states that, between them, show every field."""
     everything = unfolded(ROOT)
     ppo = {"name": "ppo", "sampling": "dynamic", "critic": {"model": "a"}, "expert": {}}
+    own_workflow = {"workflow": {"name": "a:b"}}
+    generated_set = {"rows": 1} | own_workflow
     specs = (
+        {"data": {key: {"rows": 1} for key in ("train", "warmUp", "expert")}, "warmUp": {}, "algorithm": ppo},
+        {"data": {"mixture": [generated_set], "eval": [generated_set]}},
+        own_workflow,
         everything["spec"] | {"algorithm": ppo, "buffer": {"kind": "sql"}},
         {"algorithm": {"name": "dpo"}, "mode": "evaluate"},
         {"algorithm": {"importanceSampling": "icepop"}},

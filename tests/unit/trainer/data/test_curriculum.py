@@ -39,11 +39,15 @@ def group(prompt, rewards):
     return Group(prompt, [Episode((), "", reward=reward, parts={"right": round(reward)}) for reward in rewards])
 
 
-def draw(order, rounds, rewards_of, start=0):
+def upcoming_prompts(order, count):
+    return [order._rows.take(position, 1)[0] for position in order.upcoming(count)]
+
+
+def draw(order, rounds, rewards_of):
     drawn = []
-    for cursor in range(start * ROUND, (start + rounds) * ROUND, ROUND):
-        prompts = order.take(cursor, ROUND)
-        order.finish_round(group(prompt, rewards_of(prompt)) for prompt in prompts)
+    for _ in range(rounds):
+        prompts = upcoming_prompts(order, ROUND)
+        order.finish_round([group(prompt, rewards_of(prompt)) for prompt in prompts], order.upcoming(ROUND))
         drawn += [(prompt.field, prompt.row_index) for prompt in prompts]
     return drawn
 
@@ -77,7 +81,7 @@ def test_rows_whose_rewards_differ_keep_their_order():
 def test_a_hard_row_that_comes_within_reach_is_drawn_in_every_pass_again():
     order = CurriculumOrder(run_spec(), Rows(20), 0, None)
     draw(order, 50, every_tenth(MIXED, [HARD]))
-    assert len(set(draw(order, 1000, lambda _: MIXED, start=50)[-20:])) == 20
+    assert len(set(draw(order, 1000, lambda _: MIXED)[-20:])) == 20
 
 
 def test_the_rows_of_each_source_have_their_own_streaks():
@@ -93,9 +97,9 @@ def test_it_goes_on_from_its_stored_state_with_the_prompts_that_it_has_promised(
     order = CurriculumOrder(run_spec(staleness), Rows(30), 0, None)
     draw(order, 7, rewards_of)
     resumed = CurriculumOrder(run_spec(staleness), Rows(30), 7 * ROUND, json.loads(json.dumps(order.state)))
-    promised = [(prompt.field, prompt.row_index) for prompt in order.take(7 * ROUND, (staleness + 1) * ROUND)]
-    expected = draw(order, 20, rewards_of, start=7)
-    assert draw(resumed, 20, rewards_of, start=7) == expected
+    promised = [(prompt.field, prompt.row_index) for prompt in upcoming_prompts(order, (staleness + 1) * ROUND)]
+    expected = draw(order, 20, rewards_of)
+    assert draw(resumed, 20, rewards_of) == expected
     assert expected[: len(promised)] == promised
 
 

@@ -178,7 +178,7 @@ def test_a_turn_that_extends_no_conversation_starts_a_sample():
     assert [message["content"] for message in episode.messages[:5]] == ["a", "aside", "b", "more", "c"]
 
 
-def test_a_sample_has_its_oldest_version():
+def test_a_sample_has_its_oldest_version_and_that_of_each_turn():
     def solve(episode):
         episode.chat()
         bench.engines.version = 4
@@ -186,7 +186,10 @@ def test_a_sample_has_its_oldest_version():
 
     bench = WorkflowBench(solve)
     bench.engines.version = 3
-    assert bench.episode().weight_version == 3
+    episode = bench.episode()
+    assert episode.weight_version == 3
+    half = episode.num_loss_tokens // 2
+    assert episode.version_spans == [(3, half), (4, half)]
 
 
 @pytest.mark.parametrize(

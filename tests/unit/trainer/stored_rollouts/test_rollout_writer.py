@@ -67,6 +67,7 @@ def test_pandas_and_duckdb_read_the_folder_as_it_is(directory):
         "length": 2,
         "finish_reason": "stop",
         "weight_version": 0,
+        "version_spans": [{"version": 0, "tokens": 2}],
         "extra": '{"why": "x"}',
     }
     assert list(pandas.read_parquet(directory.rollouts)["source"]) == ["train"] * 3 + ["held"] * 4

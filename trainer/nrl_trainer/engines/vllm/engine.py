@@ -215,6 +215,11 @@ class VllmEngine:
             routes=routes,
             sampling_filter=info.settings.sampling_filter,
             kept_counts=_kept_counts(output.logprobs) if info.settings.counts_kept else None,
+            version_changes=tuple(
+                (span.start, int(span.version))
+                for span in output.weight_versions or ()
+                if span.version.isdecimal() and int(span.version) != info.weight_version  # The first is "default".
+            ),
         )
 
     def _routes(self, result: Any) -> Routes:

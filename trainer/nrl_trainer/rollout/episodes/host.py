@@ -90,6 +90,9 @@ class EpisodeHost:
     def _follow(self, orders: WorkerOrders) -> None:
         if self._router and orders.engines is not None:
             self._router.set_engines(orders.engines)
+        if self._router:
+            for group, engine_index in orders.engine_of_group.items():
+                self._router.pin_group(group, engine_index)
         for episode_id, completion in orders.completions.items():
             self._runners[episode_id].deliver(completion)
         for episode_id, task in orders.tasks.items():

@@ -1,16 +1,18 @@
 """The episodes of one rollout request, and what is said of those that failed."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.training_spec import TrainingSpec
+from nrl_trainer.actors.calls import Handle
 from nrl_trainer.experience import Group
 from nrl_trainer.rollout.episodes.messages import EpisodeResult, EpisodeTask
-from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.rollout.sampler import FinishedGroup, RolloutRequest
 from nrl_trainer.rollout.workflows.function import title_of
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,9 @@ class EpisodeJob:
         self._size = len(request.prompts) * request.group_size
         self._results: dict[Position, EpisodeResult] = {}
         self._num_failed = 0
+        self._num_ended: Counter[int] = Counter()  # By row.
+        self._finished_rows: list[int] = []  # Those that `take_finished_groups` has yet to return.
+        self.engine_of_row: dict[int, Handle[Any]] = {}
         self._rotation = request.rotation
         data_fields = {prompt.field for prompt in request.prompts}
         self._workflow_fields = {field: spec.workflow_field(field) or "" for field in data_fields}
@@ -72,14 +77,20 @@ class EpisodeJob:
         self._results[position] = result
         self._num_failed += result.episode is None
         self.num_replays += len(result.faults)
+        row, _ = position
+        self._num_ended[row] += 1
+        if self._num_ended[row] == self.request.group_size:
+            self._finished_rows.append(row)
+
+    def take_finished_groups(self) -> list[FinishedGroup]:
+        """Returns the groups whose last episode has ended since the last call."""
+        rows = self._finished_rows
+        self._finished_rows = []
+        return [FinishedGroup(self.request, row, self._group(row)) for row in rows]
 
     def groups(self) -> list[Group]:
         """Returns each prompt's episodes in their order, without those that failed."""
-        groups = [Group(prompt, []) for prompt in self.request.prompts]
-        for (row, _), result in sorted(self._results.items()):
-            if result.episode:
-                groups[row].episodes.append(result.episode)
-        return groups
+        return [self._group(row) for row in range(len(self.request.prompts))]
 
     def report_failures(self) -> None:
         """Logs the episodes that failed, needed a retry or were replayed, or raises if too many failed."""
@@ -104,6 +115,10 @@ class EpisodeJob:
         if replayed := [ended for ended in troubled if ended.result.faults]:
             first_fault = replayed[0].result.faults[0]
             log.warning("%d of %d episodes were replayed, the first since %s", len(replayed), self._size, first_fault)
+
+    def _group(self, row: int) -> Group:
+        results = (self._results[row, number] for number in range(self.request.group_size))
+        return Group(self.request.prompts[row], [result.episode for result in results if result.episode])
 
     def _raise_for(self, failed: list[_EndedEpisode]) -> None:
         first = failed[0]

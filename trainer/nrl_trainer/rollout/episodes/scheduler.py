@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -13,7 +14,7 @@ from nrl_trainer.rollout.episodes.lockstep import Lockstep
 from nrl_trainer.rollout.episodes.messages import EpisodeResult, EpisodeTask, WorkerOrders, WorkerReport
 from nrl_trainer.rollout.episodes.worker_pool import EpisodeWorkerPool, PooledWorker
 from nrl_trainer.rollout.router import EngineRouter
-from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
+from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, StreamProgress
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 0.05  # A worker without news answers after this long. New orders may have to wait as long.
@@ -65,19 +66,34 @@ class EpisodeScheduler:
             self._dispatch([job, *later_jobs])
             if time.monotonic() > deadline:
                 return RolloutProgress(None, advanced)
-            advanced |= self._wait_for_progress()
+            advanced |= self._wait_for_progress(_POLL_SECONDS)
 
-        del self._jobs[request]
-        if job.has_failed and self._worker_of_last_failure:
-            self._pool.post_mortem(self._worker_of_last_failure)
-        job.report_failures()
-        self._pool.forget_crashes()
+        self._end_job(job)
         self._dispatch(later_jobs)  # These go on while the trainer learns.
         return RolloutProgress(job.groups(), num_replays=job.num_replays)
+
+    def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:
+        jobs = [self._jobs[request] for request in requests]
+        self._dispatch(jobs)
+        advanced = self._wait_for_progress(seconds)
+        ended_jobs = [job for job in jobs if job.is_over]
+        for job in ended_jobs:
+            self._end_job(job)
+        self._dispatch([job for job in jobs if not job.is_over])
+        groups = [group for job in jobs for group in job.take_finished_groups()]
+        return StreamProgress(groups, advanced, sum(job.num_replays for job in ended_jobs))
 
     def close(self) -> None:
         self._jobs.clear()
         self._pool.close()
+
+    def _end_job(self, job: EpisodeJob) -> None:
+        """Forgets a job that is over, or raises if it has failed."""
+        del self._jobs[job.request]
+        if job.has_failed and self._worker_of_last_failure:
+            self._pool.post_mortem(self._worker_of_last_failure)
+        job.report_failures()
+        self._pool.forget_crashes()
 
     def _dispatch(self, jobs: list[EpisodeJob]) -> None:
         """Admits the episodes that there is room for, and gives each worker its orders."""
@@ -128,14 +144,21 @@ class EpisodeScheduler:
 
     def _place(self) -> None:
         """Gives each episode without a worker to the one that has the fewest."""
-        if not self._workers:
+        if not (self._workers and self._unplaced):
             return
+        engines = [] if self._lockstep else self._router.engines
+        placed = (episode for episode in self._running.values() if episode.worker)
+        engine_loads = Counter(episode.job.engine_of_row.get(episode.position[0]) for episode in placed)
         for episode_id in self._unplaced:
             worker, state = min(self._workers.items(), key=lambda item: len(item[1].episode_ids))
             episode = self._running[episode_id]
             episode.worker = worker
             state.episode_ids.add(episode_id)
             state.orders.tasks[episode_id] = episode.task
+            if engines:
+                engine = _engine_for(episode, engines, engine_loads)
+                engine_loads[engine] += 1
+                state.orders.engine_of_group[episode.task.group] = engines.index(engine)
         self._unplaced.clear()
 
     def _will_have_news(self, state: _WorkerState) -> bool:
@@ -143,7 +166,7 @@ class EpisodeScheduler:
             return not all(map(self._lockstep.is_waiting, state.episode_ids))
         return bool(state.episode_ids)
 
-    def _wait_for_progress(self) -> bool:
+    def _wait_for_progress(self, seconds: float) -> bool:
         """Waits a moment for the engines or the workers, and returns whether the run has advanced."""
         if self._lockstep:
             by_position = sorted(self._running, key=lambda episode_id: self._running[episode_id].position)
@@ -154,7 +177,7 @@ class EpisodeScheduler:
                     self._orders_for(episode_id).completions[episode_id] = completion
                 return advanced
         advanced = self._router.check_engines()
-        for worker, report in self._pool.collect(_POLL_SECONDS):
+        for worker, report in self._pool.collect(seconds):
             self._take_report(worker, report)
             advanced |= report.is_running_workflows or bool(report.results)
         return advanced
@@ -183,3 +206,14 @@ class EpisodeScheduler:
         worker = self._running[episode_id].worker
         assert worker, "only a placed episode makes requests"
         return self._workers[worker].orders
+
+
+def _engine_for(
+    episode: _RunningEpisode, engines: list[Handle[Any]], loads: Counter[Handle[Any] | None]
+) -> Handle[Any]:
+    """Returns the engine that has the prefix of the episode's prompt, or else the one with the fewest episodes."""
+    row, _ = episode.position
+    engine_of_row = episode.job.engine_of_row
+    if engine_of_row.get(row) not in engines:
+        engine_of_row[row] = min(engines, key=loads.__getitem__)
+    return engine_of_row[row]

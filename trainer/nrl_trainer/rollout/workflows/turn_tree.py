@@ -80,8 +80,14 @@ def _sample_of(chain: list[RecordedTurn]) -> Sample:
     logprobs: list[float] = []
     loss_mask: list[bool] = []
     kept_counts: list[int] = []
+    oldest_version = min(completion.weight_version for completion in completions)
+    version_changes: list[tuple[int, int]] = []
     for turn in chain:
-        num_between = len(turn.prompt) - len(prompt) - len(loss_mask)
+        turn_start = len(turn.prompt) - len(prompt)
+        for start, version in ((0, turn.completion.weight_version), *turn.completion.version_changes):
+            if version != (version_changes[-1][1] if version_changes else oldest_version):
+                version_changes.append((turn_start + start, version))
+        num_between = turn_start - len(loss_mask)
         logprobs += [0.0] * num_between + turn.completion.logprobs
         loss_mask += [False] * num_between + [True] * len(turn.completion.tokens)
         kept_counts += [0] * num_between + (turn.completion.kept_counts or [])
@@ -94,6 +100,7 @@ def _sample_of(chain: list[RecordedTurn]) -> Sample:
         kept_counts=kept_counts if all(completion.kept_counts for completion in completions) else None,
         truncated=any(completion.truncated for completion in completions),
         routes=reduce(Routes.extended, routes) if len(routes) == len(chain) else None,
-        weight_version=min(completion.weight_version for completion in completions),
+        weight_version=oldest_version,
+        version_changes=tuple(version_changes),
     )
     return Sample(prompt, joined, chain[0].images)

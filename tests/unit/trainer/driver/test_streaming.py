@@ -1,0 +1,189 @@
+"""The real loop, stream and router, on simulated engines that are slow at random and die, in a run that restarts."""
+
+import random
+from collections import Counter
+from itertools import count
+from unittest.mock import Mock
+
+import pytest
+from ray.exceptions import RayActorError
+
+from nrl_api.storage.records import CheckpointManifest
+from nrl_trainer.actors.engine_worker import EngineReport
+from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.data.position_order import PositionOrder
+from nrl_trainer.driver.watchdog import Interrupted
+from nrl_trainer.rollout import router as router_module
+from nrl_trainer.rollout.group_schedule import GroupSchedule
+from nrl_trainer.rollout.router import EngineRouter
+from nrl_trainer.samples import Completion
+from tests.support.common import write_rows
+from tests.support.trainer.loop_driver import Driver
+
+STEPS = 12
+BATCH_SIZE = 3
+
+
+class SimulatedEngine:
+    """Each call is one tick of its time. A tenth of its batches take many ticks."""
+
+    def __init__(self, world):
+        self._world = world
+        self._ticks_left = {}
+        self._completions = {}
+        self._num_completions = 0
+        self._is_dead = False
+
+    def exchange(self, new_batches, *_):
+        rng = self._world.rng
+        self._is_dead |= rng.random() < 0.01
+        if self._is_dead:
+            return RayActorError()
+        for batch_id, requests in new_batches.items():
+            self._ticks_left[batch_id] = rng.randint(20, 60) if rng.random() < 0.1 else rng.randint(1, 3)
+            lengths = [rng.randint(1, 2) for _ in requests]
+            version = self._world.version
+            self._completions[batch_id] = [Completion([5] * n, [-1.0] * n, weight_version=version) for n in lengths]
+        self._ticks_left = {batch_id: ticks - 1 for batch_id, ticks in self._ticks_left.items() if ticks}
+        ended = {key: self._completions.pop(key) for key, ticks in self._ticks_left.items() if not ticks}
+        self._num_completions += len(ended)
+        return EngineReport(ended, self._num_completions)
+
+
+class SimulatedCall:
+    def __init__(self, result):
+        self.result = result
+
+    def get(self):
+        if isinstance(self.result, Exception):
+            raise self.result
+        return self.result
+
+
+class World:
+    """The engines of one attempt. It stands for their pool, and replaces each that has died."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.router = EngineRouter([SimulatedEngine(self) for _ in range(2)], replaceable=True)
+        self.router.version = 0  # `Driver` sets it at each sync.
+        self.num_deaths = 0
+
+    @property
+    def version(self):
+        return self.router.version
+
+    def reconcile(self):
+        """Does nothing, since `admit_loaded_engines` does it all."""
+
+    def admit_loaded_engines(self):
+        num_missing = 2 - len(self.router.engines)
+        self.num_deaths += num_missing
+        for _ in range(num_missing):
+            self.router.add_engine(SimulatedEngine(self))
+        return bool(num_missing)
+
+
+@pytest.fixture
+def simulated_calls(monkeypatch):
+    monkeypatch.setattr(router_module, "remote", lambda engine, _, *args: SimulatedCall(engine.exchange(*args)))
+    monkeypatch.setattr(router_module, "finished", lambda calls, _: list(calls))
+    monkeypatch.setattr(router_module, "result_of", SimulatedCall.get)
+    monkeypatch.setattr(router_module, "time", Mock())
+    monkeypatch.setattr("nrl_trainer.rollout.manager._NO_ENGINE_PAUSE_SECONDS", 0)
+
+
+def train_with_crashes(folder, project, rng, changes):
+    """Returns the groups that each step drew, the state at the end, and counts of what has happened."""
+    drawn_by_step = {}
+    state = TrainState()
+    events = Counter()
+    for attempt in count():
+        world = World(rng)
+        driver = Driver(folder / str(attempt), project, state, router=world.router, pool=world, **changes)
+        finish_step = driver.run.finish_step
+
+        def record_and_maybe_crash(batch, *arguments, driver=driver, finish_step=finish_step):
+            finish_step(batch, *arguments)
+            drawn_by_step[driver.run.step] = batch.scored
+            if rng.random() < 0.15:
+                raise Interrupted
+
+        driver.run.finish_step = record_and_maybe_crash
+        try:
+            driver.train()
+        except Interrupted:
+            events["restarts"] += 1
+        else:
+            break
+        finally:
+            events["deaths"] += world.num_deaths
+        if driver.manifests:
+            state = TrainState.from_manifest(CheckpointManifest.model_validate(driver.manifests[-1].document()))
+            events["resumes with prompts passed over"] += bool(state.passed_over)
+    return drawn_by_step, driver.run.state, events
+
+
+@pytest.mark.usefixtures("simulated_calls")
+def test_no_prompt_is_lost_or_repeated_and_no_token_is_too_stale(tmp_path, project):
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{number}?"} for number in range(500)])
+    all_events = Counter()
+    for seed in range(12):
+        rng = random.Random(seed)
+        max_staleness = rng.randint(1, 4)
+        sampling = rng.choice([{}, {}, {"sampling": "dynamic", "maxRounds": 3}])
+        curriculum = {"curriculum": {}} if seed % 4 == 3 else {}
+        changes = {
+            "data": {"train": {"path": str(tmp_path / "rows.jsonl")}, "shuffle": False} | curriculum,
+            "algorithm": {"groupSize": 2} | sampling,
+            "training": {"steps": STEPS, "batchSize": BATCH_SIZE},
+            "rollout": {"maxStaleness": max_staleness, "weightSync": {"everySteps": rng.randint(1, 2)}},
+            "cluster": {"rollout": {}},
+        }
+        drawn_by_step, state, events = train_with_crashes(tmp_path / str(seed), project, rng, changes)
+        all_events += events
+
+        assert sorted(drawn_by_step) == list(range(1, STEPS + 1))
+        rows = [group.prompt.row_index for step in sorted(drawn_by_step) for group in drawn_by_step[step]]
+        # Dynamic sampling may end a run with prompts under way, which a longer run would go on with.
+        waiting = state.curriculum["chosen"] if curriculum else state.passed_over or []
+        waiting = [position for position in waiting if position < max(rows)]
+        assert sorted(rows + waiting) == list(range(max(rows) + 1)), seed
+        assert state.cursor == len(rows)
+        if not sampling:
+            assert sorted(rows) == list(range(STEPS * BATCH_SIZE)), seed
+        for step, groups in drawn_by_step.items():
+            oldest = min(episode.weight_version for group in groups for episode in group.episodes)
+            assert step - 1 - oldest <= max_staleness, seed
+        all_events["runs out of order"] += rows != sorted(rows)
+    assert min(all_events.values()) >= 3, all_events
+    assert len(all_events) == 4, all_events
+
+
+def test_a_step_goes_on_without_a_slow_group_until_that_is_due():
+    schedule = GroupSchedule(round_size=2, max_staleness=1)
+    assert schedule.room(version=0, engine_version=0, total_steps=9) == 4
+    schedule.admit(range(4), engine_version=0)
+    for position in (1, 2, 3):
+        schedule.finish(position, "done")
+    assert list(schedule.take_round(version=0)) == [1, 2]
+
+    assert schedule.room(version=1, engine_version=1, total_steps=9) == 2
+    schedule.admit([4, 5], engine_version=1)
+    schedule.finish(4, "done")
+    assert schedule.take_round(version=1) is None
+    schedule.finish(0, "done")
+    assert list(schedule.take_round(version=1)) == [0, 3]
+
+
+def test_nothing_begins_that_the_last_step_could_not_learn_from():
+    assert GroupSchedule(round_size=2, max_staleness=4).room(version=7, engine_version=7, total_steps=9) == 4
+
+
+def test_positions_that_were_passed_over_come_first_also_after_a_resume():
+    order = PositionOrder(cursor=10, passed_over=None)
+    order.remove([11, 14])
+    assert order.upcoming(5) == [10, 12, 13, 15, 16]
+    assert PositionOrder(12, order.passed_over).upcoming(5) == [10, 12, 13, 15, 16]
+    order.remove([10, 13])
+    assert order.upcoming(2) == [12, 15]

@@ -1,0 +1,107 @@
+"""Keeps the engines at work on later groups while the trainer learns, for `rollout.maxStaleness` above 0.
+
+    top_up ──> generating ──collect──> generated ──score──> scored ──take_round──> a step's batch
+
+`GroupSchedule` decides how many groups may begin, and which ones a round takes. Nothing here is in a checkpoint: the
+training state knows which prompts have not been learned from, and a resumed run generates those again.
+"""
+
+from dataclasses import dataclass
+
+from nrl_api.spec.training_spec import TrainingSpec
+from nrl_trainer.driver.batches import BatchBuilder
+from nrl_trainer.experience import Group
+from nrl_trainer.rewards.protocol import TrlTrainerState
+from nrl_trainer.rewards.scorer import EpisodeScores, Scorer
+from nrl_trainer.rollout.group_schedule import GroupSchedule
+from nrl_trainer.rollout.manager import RolloutManager, require_fresh
+from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.samples import derive_seed
+
+
+@dataclass(frozen=True)
+class _ScoredGroup:
+    generated: Group
+    scores: list[EpisodeScores] | None  # None if too few of its episodes ended for it to be scored.
+
+
+@dataclass(frozen=True)
+class Round:
+    """The groups that the trainer takes at once."""
+
+    positions: list[int]  # Of their prompts in the data.
+    generated: list[Group]
+    scored: list[Group]  # Without what could not be scored.
+
+
+class RolloutStream:
+    """The training groups that are under way."""
+
+    def __init__(self, spec: TrainingSpec, rollouts: RolloutManager, scorer: Scorer) -> None:
+        self._spec = spec
+        self._rollouts = rollouts
+        self._scorer = scorer
+        self._schedule: GroupSchedule[_ScoredGroup] = GroupSchedule(spec.round_size, spec.rollout.max_staleness)
+        self._positions: dict[RolloutRequest, dict[int, int]] = {}  # Of each request's unfinished rows.
+        self._unscored: dict[int, Group] = {}
+        self._error: Exception | None = None
+
+    @property
+    def has_unscored_groups(self) -> bool:
+        return bool(self._unscored)
+
+    def top_up(self, builder: BatchBuilder, version: int, total_steps: int) -> None:
+        """Sets the engines to work on as many more prompts as can be learned from in time."""
+        spec = self._spec
+        engine_version = self._rollouts.weight_version
+        num_wanted = len(self._schedule) + self._schedule.room(version, engine_version, total_steps)
+        new_positions = [position for position in builder.upcoming(num_wanted) if position not in self._schedule]
+        for start in range(0, len(new_positions), spec.round_size):
+            positions = new_positions[start : start + spec.round_size]
+            seed = (spec.training.seed, "from", positions[0])
+            request = RolloutRequest(builder.prompts_at(positions), spec.algorithm.group_size, seed, streams=True)
+            self._schedule.admit(positions, engine_version)
+            self._positions[request] = dict(enumerate(positions))
+            self._rollouts.submit(request)
+        self.collect(seconds=0)  # Episodes begin only at a poll, and a round that is ready needs none.
+
+    def collect(self, seconds: float) -> bool:
+        """Waits up to `seconds` for groups to end. Returns whether any work has, so that the run is not stalled."""
+        if self._error:
+            raise self._error
+        if not self._positions:
+            return False
+        progress = self._rollouts.poll_groups(list(self._positions), seconds)
+        for finished in progress.groups:
+            unfinished_rows = self._positions[finished.request]
+            self._unscored[unfinished_rows.pop(finished.row)] = finished.group
+            if not unfinished_rows:
+                del self._positions[finished.request]
+        return progress.advanced
+
+    def collect_while_learning(self) -> None:
+        """Lets waiting episodes take the places of those that have ended. An error must not cost the step under way."""
+        try:
+            self.collect(seconds=0)
+        except Exception as error:  # noqa: BLE001 - the next `collect` raises it
+            self._error = error
+
+    def score(self, state: TrlTrainerState) -> None:
+        """Runs the rewards on the groups that have ended since the last call."""
+        groups = self._unscored
+        self._unscored = {}
+        seed = derive_seed(self._spec.training.seed, "rewards", min(groups)) % 2**32
+        scores = self._scorer.scores_of_large_groups(groups, self._spec.algorithm.min_group_size, seed, state)
+        for position, group in groups.items():
+            self._schedule.finish(position, _ScoredGroup(group, scores.get(position)))
+
+    def take_round(self, version: int) -> Round | None:
+        """Returns the oldest scored groups, or None if the trainer must wait for more."""
+        taken = self._schedule.take_round(version)
+        if taken is None:
+            return None
+        groups = {position: result.generated for position, result in taken.items()}
+        require_fresh(groups.values(), version, self._spec.rollout.max_staleness)
+        scores = {position: result.scores for position, result in taken.items() if result.scores is not None}
+        scored = self._scorer.with_rewards(groups, scores, self._spec.algorithm.min_group_size)
+        return Round(list(groups), list(groups.values()), scored)
