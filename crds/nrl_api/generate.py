@@ -1,6 +1,7 @@
 """Writes the CRDs and their references from the models, and the troubleshooting page: `make generate`."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 from nrl_api import names, porting_page
@@ -37,6 +38,7 @@ _PROFILE_COLUMNS: list[Json] = [
 def crd() -> Json:
     """Returns the CustomResourceDefinition of RLRun."""
     root = _root_schema("A reinforcement-learning run that post-trains a language model.", RLRun)
+    _shorten_repeated_sections(root["properties"]["spec"])
     root["properties"]["status"] = openapi.schema_of(Status) | {
         "description": "What the run is doing, and what it has made.",
         "default": {"observedGeneration": -1},  # Or kstatus would take a run that nobody has seen for healthy.
@@ -51,6 +53,17 @@ def crd() -> Json:
         "schema": {"openAPIV3Schema": root | {"x-kubernetes-validations": transitions}},
     }
     return _definition(names.KIND, names.PLURAL, "Namespaced", version)
+
+
+def _shorten_repeated_sections(spec: Json) -> None:
+    """Describes the fields of a data set's own workflow, environment and rewards by pointing to the run's.
+
+    `kubectl apply` copies the whole CRD into an annotation, which holds 256 KiB.
+    """
+    data_fields = spec["properties"]["data"]["properties"]
+    for data_list, section in product(("mixture", "eval"), ("workflow", "environment", "rewards")):
+        for _, field, _ in openapi.fields(data_fields[data_list]["items"]["properties"][section]):
+            field["description"] = f"See `spec.{section}`."
 
 
 def profile_crd() -> Json:

@@ -847,74 +847,63 @@ spec:
                                 type: string
                                 maxLength: 200
                                 pattern: ^(math|exact|regex|format|length|code|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`,
-                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
-                                  TRL or for verl.'
+                                description: See `spec.rewards`.
                               label:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The name of this reward in the metrics. Defaults to `name`.
+                                description: See `spec.rewards`.
                               weight:
                                 type: number
                                 default: 1.0
-                                description: The weight of this reward in the sum.
+                                description: See `spec.rewards`.
                               args:
                                 type: object
-                                description: Additional keyword arguments for your function.
+                                description: See `spec.rewards`.
                                 x-kubernetes-preserve-unknown-fields: true
                               timeoutSeconds:
                                 type: integer
                                 maximum: 86400
                                 minimum: 1
-                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
-                                  to 5 for `math` and `regex`, and to no limit for your function. For `code` it limits each
-                                  run of the solution, which then earns 0, and defaults to 10.
+                                description: See `spec.rewards`.
                               pattern:
                                 type: string
                                 minLength: 1
                                 maxLength: 1024
-                                description: A regular expression. `regex` looks for it in the completion. The first group
-                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
-                                  for `judge`.
+                                description: See `spec.rewards`.
                               ignoreCase:
                                 type: boolean
-                                description: If true, `regex` and `exact` ignore case. Defaults to false.
+                                description: See `spec.rewards`.
                               thinkTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the thinking. `math`, `exact` and `code`
-                                  skip it too. Defaults to think.
+                                description: See `spec.rewards`.
                               answerTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the answer. By default the answer needs
-                                  none.
+                                description: See `spec.rewards`.
                               targetTokens:
                                 type: integer
                                 maximum: 1048576
                                 minimum: 0
-                                description: The length of a completion that `length` scores highest. Defaults to 0.
+                                description: See `spec.rewards`.
                               model:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
-                                  to the first.
+                                description: See `spec.rewards`.
                               prompt:
                                 type: string
                                 minLength: 1
                                 maxLength: 32768
-                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
-                                  `{answer}` and other columns.
+                                description: See `spec.rewards`.
                               maxScore:
                                 type: number
                                 maximum: 1000000
                                 exclusiveMinimum: true
-                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
-                                  Defaults to 10.
+                                description: See `spec.rewards`.
                                 minimum: 0
                             required:
                             - name
@@ -972,34 +961,33 @@ spec:
                               maximum: 86400
                               minimum: 1
                               default: 600
-                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
-                                does not count.
+                              description: See `spec.workflow`.
                             maxTurns:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 32
-                              description: The most completions in an episode, after which it is truncated.
+                              description: See `spec.workflow`.
                             retries:
                               type: integer
                               maximum: 10
                               minimum: 0
                               default: 1
-                              description: The number of further tries at an episode after an error or a time-out.
+                              description: See `spec.workflow`.
                             concurrency:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 256
-                              description: The most episodes that run at a time.
+                              description: See `spec.workflow`.
                             name:
                               type: string
                               maxLength: 200
                               pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                              description: The workflow as `module:function`. It may be plain or async.
+                              description: See `spec.workflow`.
                             args:
                               type: object
-                              description: Additional keyword arguments for the function.
+                              description: See `spec.workflow`.
                               x-kubernetes-preserve-unknown-fields: true
                             tools:
                               type: array
@@ -1010,8 +998,7 @@ spec:
                                 type: string
                               minItems: 1
                               maxItems: 2
-                              description: In place of `name`, lets the model call these tools in its episode's sandbox until
-                                it answers without a call.
+                              description: See `spec.workflow`.
                           x-kubernetes-validations:
                           - rule: '!!((self.?name.hasValue()) || (self.?tools.hasValue()))'
                             message: required, or else tools
@@ -1031,30 +1018,29 @@ spec:
                               maximum: 86400
                               minimum: 1
                               default: 600
-                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
-                                does not count.
+                              description: See `spec.environment`.
                             maxTurns:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 32
-                              description: The most completions in an episode, after which it is truncated.
+                              description: See `spec.environment`.
                             retries:
                               type: integer
                               maximum: 10
                               minimum: 0
                               default: 1
-                              description: The number of further tries at an episode after an error or a time-out.
+                              description: See `spec.environment`.
                             concurrency:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 256
-                              description: The most episodes that run at a time.
+                              description: See `spec.environment`.
                             nodeSelector:
                               type: object
                               maxLength: 32
-                              description: The labels that the node must have.
+                              description: See `spec.environment`.
                               additionalProperties:
                                 type: string
                                 maxLength: 63
@@ -1068,71 +1054,67 @@ spec:
                                     type: string
                                     minLength: 1
                                     maxLength: 1024
-                                    description: The taint's key. Without one, `Exists` matches all taints.
+                                    description: See `spec.environment`.
                                   operator:
                                     enum:
                                     - Equal
                                     - Exists
                                     type: string
-                                    description: Says how the taint is matched. Defaults to `Equal`.
+                                    description: See `spec.environment`.
                                   value:
                                     type: string
                                     maxLength: 63
                                     pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                                    description: The taint's value, for `Equal`.
+                                    description: See `spec.environment`.
                                   effect:
                                     enum:
                                     - NoSchedule
                                     - PreferNoSchedule
                                     - NoExecute
                                     type: string
-                                    description: The effect to tolerate. Defaults to all.
+                                    description: See `spec.environment`.
                                   tolerationSeconds:
                                     type: integer
-                                    description: The pod stays this long under a `NoExecute` taint.
+                                    description: See `spec.environment`.
                                 x-kubernetes-validations:
                                 - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
                                     == '''' : has(self.key)'
                                   message: 'give a key, or operator: Exists; and with Exists, give no value'
                               maxItems: 32
-                              description: The taints that the pods tolerate.
+                              description: See `spec.environment`.
                             podTemplate:
                               type: object
                               properties:
                                 metadata:
                                   type: object
-                                  description: Labels and annotations for the pods.
+                                  description: See `spec.environment`.
                                   x-kubernetes-preserve-unknown-fields: true
                                 spec:
                                   type: object
-                                  description: Any fields of a pod's spec.
+                                  description: See `spec.environment`.
                                   x-kubernetes-preserve-unknown-fields: true
-                              description: A pod template, merged last, as `kubectl patch` would. The Ray container is named
-                                `ray`.
+                              description: See `spec.environment`.
                             kind:
                               enum:
                               - openenv
                               - verifiers
                               - reasoning-gym
                               type: string
-                              description: The environment's library.
+                              description: See `spec.environment`.
                             name:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: OpenEnv's server as `module:app`, the id of verifiers' task set, or the name of
-                                reasoning-gym's data set.
+                              description: See `spec.environment`.
                             args:
                               type: object
-                              description: The arguments of OpenEnv's `reset`, verifiers' `env` settings, or the settings
-                                of reasoning-gym's data set.
+                              description: See `spec.environment`.
                               x-kubernetes-preserve-unknown-fields: true
                             renderer:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: Has verifiers make the prompts' tokens with this renderer, such as `qwen3`. By
-                                default nrl makes them with the model's chat template.
+                              description: See `spec.environment`.
                             packages:
                               type: array
                               items:
@@ -1140,33 +1122,33 @@ spec:
                                 maxLength: 512
                                 pattern: ^[A-Za-z0-9][ -~]*$
                               maxItems: 64
-                              description: Python packages to install beside the library, as pip takes them.
+                              description: See `spec.environment`.
                             image:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: An image that has the library and the packages, so that none is installed.
+                              description: See `spec.environment`.
                             port:
                               type: integer
                               maximum: 65535
                               minimum: 1
-                              description: The port of the server that `image` starts. Defaults to 8000.
+                              description: See `spec.environment`.
                             replicas:
                               type: integer
                               maximum: 64
                               minimum: 1
-                              description: The number of pods. Defaults to 1.
+                              description: See `spec.environment`.
                             cpu:
                               x-kubernetes-int-or-string: true
                               pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                               maxLength: 32
                               minimum: 1
-                              description: The cores that each pod requests. Defaults to 250m.
+                              description: See `spec.environment`.
                             memory:
                               type: string
                               pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                               maxLength: 32
-                              description: The memory that each pod requests, and its limit. Defaults to 2Gi.
+                              description: See `spec.environment`.
                             env:
                               type: array
                               items:
@@ -1176,11 +1158,11 @@ spec:
                                     type: string
                                     maxLength: 253
                                     pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
-                                    description: The variable's name.
+                                    description: See `spec.environment`.
                                   value:
                                     type: string
                                     maxLength: 32768
-                                    description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
+                                    description: See `spec.environment`.
                                   valueFrom:
                                     type: object
                                     properties:
@@ -1191,19 +1173,19 @@ spec:
                                             type: string
                                             maxLength: 253
                                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                            description: The object's name, in the run's namespace.
+                                            description: See `spec.environment`.
                                           optional:
                                             type: boolean
-                                            description: If true, the pod starts even if the object is missing.
+                                            description: See `spec.environment`.
                                           key:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: The key to read.
+                                            description: See `spec.environment`.
                                         required:
                                         - name
                                         - key
-                                        description: Reads a key of a Secret.
+                                        description: See `spec.environment`.
                                       configMapKeyRef:
                                         type: object
                                         properties:
@@ -1211,19 +1193,19 @@ spec:
                                             type: string
                                             maxLength: 253
                                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                            description: The object's name, in the run's namespace.
+                                            description: See `spec.environment`.
                                           optional:
                                             type: boolean
-                                            description: If true, the pod starts even if the object is missing.
+                                            description: See `spec.environment`.
                                           key:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: The key to read.
+                                            description: See `spec.environment`.
                                         required:
                                         - name
                                         - key
-                                        description: Reads a key of a ConfigMap.
+                                        description: See `spec.environment`.
                                       fieldRef:
                                         type: object
                                         properties:
@@ -1231,15 +1213,15 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: A field of the pod, such as `spec.nodeName`.
+                                            description: See `spec.environment`.
                                         required:
                                         - fieldPath
-                                        description: Reads a field of the pod.
+                                        description: See `spec.environment`.
                                     x-kubernetes-validations:
                                     - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
                                         given)'
                                       message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                                    description: Reads the value from elsewhere, in place of `value`.
+                                    description: See `spec.environment`.
                                 required:
                                 - name
                                 x-kubernetes-validations:
@@ -1249,11 +1231,11 @@ spec:
                                   message: the operator sets this variable
                                   fieldPath: .name
                               maxItems: 16
-                              description: The server's environment variables. It gets none of the run's.
+                              description: See `spec.environment`.
                             allowEgress:
                               type: boolean
                               default: false
-                              description: Lets the server open connections. Otherwise it can only respond to the run.
+                              description: See `spec.environment`.
                           required:
                           - kind
                           x-kubernetes-validations:
@@ -1427,74 +1409,63 @@ spec:
                                 type: string
                                 maxLength: 200
                                 pattern: ^(math|exact|regex|format|length|code|reward-model|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `code`, `reward-model`,
-                                  `judge`, or `module:function` for your own, which may be plain or async, and written for
-                                  TRL or for verl.'
+                                description: See `spec.rewards`.
                               label:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The name of this reward in the metrics. Defaults to `name`.
+                                description: See `spec.rewards`.
                               weight:
                                 type: number
                                 default: 1.0
-                                description: The weight of this reward in the sum.
+                                description: See `spec.rewards`.
                               args:
                                 type: object
-                                description: Additional keyword arguments for your function.
+                                description: See `spec.rewards`.
                                 x-kubernetes-preserve-unknown-fields: true
                               timeoutSeconds:
                                 type: integer
                                 maximum: 86400
                                 minimum: 1
-                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
-                                  to 5 for `math` and `regex`, and to no limit for your function. For `code` it limits each
-                                  run of the solution, which then earns 0, and defaults to 10.
+                                description: See `spec.rewards`.
                               pattern:
                                 type: string
                                 minLength: 1
                                 maxLength: 1024
-                                description: A regular expression. `regex` looks for it in the completion. The first group
-                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
-                                  for `judge`.
+                                description: See `spec.rewards`.
                               ignoreCase:
                                 type: boolean
-                                description: If true, `regex` and `exact` ignore case. Defaults to false.
+                                description: See `spec.rewards`.
                               thinkTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the thinking. `math`, `exact` and `code`
-                                  skip it too. Defaults to think.
+                                description: See `spec.rewards`.
                               answerTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The tag that `format` expects around the answer. By default the answer needs
-                                  none.
+                                description: See `spec.rewards`.
                               targetTokens:
                                 type: integer
                                 maximum: 1048576
                                 minimum: 0
-                                description: The length of a completion that `length` scores highest. Defaults to 0.
+                                description: See `spec.rewards`.
                               model:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: The one of `auxiliaryModels` that `reward-model` or `judge` queries. Defaults
-                                  to the first.
+                                description: See `spec.rewards`.
                               prompt:
                                 type: string
                                 minLength: 1
                                 maxLength: 32768
-                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
-                                  `{answer}` and other columns.
+                                description: See `spec.rewards`.
                               maxScore:
                                 type: number
                                 maximum: 1000000
                                 exclusiveMinimum: true
-                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
-                                  Defaults to 10.
+                                description: See `spec.rewards`.
                                 minimum: 0
                             required:
                             - name
@@ -1552,34 +1523,33 @@ spec:
                               maximum: 86400
                               minimum: 1
                               default: 600
-                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
-                                does not count.
+                              description: See `spec.workflow`.
                             maxTurns:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 32
-                              description: The most completions in an episode, after which it is truncated.
+                              description: See `spec.workflow`.
                             retries:
                               type: integer
                               maximum: 10
                               minimum: 0
                               default: 1
-                              description: The number of further tries at an episode after an error or a time-out.
+                              description: See `spec.workflow`.
                             concurrency:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 256
-                              description: The most episodes that run at a time.
+                              description: See `spec.workflow`.
                             name:
                               type: string
                               maxLength: 200
                               pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                              description: The workflow as `module:function`. It may be plain or async.
+                              description: See `spec.workflow`.
                             args:
                               type: object
-                              description: Additional keyword arguments for the function.
+                              description: See `spec.workflow`.
                               x-kubernetes-preserve-unknown-fields: true
                             tools:
                               type: array
@@ -1590,8 +1560,7 @@ spec:
                                 type: string
                               minItems: 1
                               maxItems: 2
-                              description: In place of `name`, lets the model call these tools in its episode's sandbox until
-                                it answers without a call.
+                              description: See `spec.workflow`.
                           x-kubernetes-validations:
                           - rule: '!!((self.?name.hasValue()) || (self.?tools.hasValue()))'
                             message: required, or else tools
@@ -1611,30 +1580,29 @@ spec:
                               maximum: 86400
                               minimum: 1
                               default: 600
-                              description: Limits the time of one try at an episode. Waiting for the model or for a free sandbox
-                                does not count.
+                              description: See `spec.environment`.
                             maxTurns:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 32
-                              description: The most completions in an episode, after which it is truncated.
+                              description: See `spec.environment`.
                             retries:
                               type: integer
                               maximum: 10
                               minimum: 0
                               default: 1
-                              description: The number of further tries at an episode after an error or a time-out.
+                              description: See `spec.environment`.
                             concurrency:
                               type: integer
                               maximum: 4096
                               minimum: 1
                               default: 256
-                              description: The most episodes that run at a time.
+                              description: See `spec.environment`.
                             nodeSelector:
                               type: object
                               maxLength: 32
-                              description: The labels that the node must have.
+                              description: See `spec.environment`.
                               additionalProperties:
                                 type: string
                                 maxLength: 63
@@ -1648,71 +1616,67 @@ spec:
                                     type: string
                                     minLength: 1
                                     maxLength: 1024
-                                    description: The taint's key. Without one, `Exists` matches all taints.
+                                    description: See `spec.environment`.
                                   operator:
                                     enum:
                                     - Equal
                                     - Exists
                                     type: string
-                                    description: Says how the taint is matched. Defaults to `Equal`.
+                                    description: See `spec.environment`.
                                   value:
                                     type: string
                                     maxLength: 63
                                     pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                                    description: The taint's value, for `Equal`.
+                                    description: See `spec.environment`.
                                   effect:
                                     enum:
                                     - NoSchedule
                                     - PreferNoSchedule
                                     - NoExecute
                                     type: string
-                                    description: The effect to tolerate. Defaults to all.
+                                    description: See `spec.environment`.
                                   tolerationSeconds:
                                     type: integer
-                                    description: The pod stays this long under a `NoExecute` taint.
+                                    description: See `spec.environment`.
                                 x-kubernetes-validations:
                                 - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
                                     == '''' : has(self.key)'
                                   message: 'give a key, or operator: Exists; and with Exists, give no value'
                               maxItems: 32
-                              description: The taints that the pods tolerate.
+                              description: See `spec.environment`.
                             podTemplate:
                               type: object
                               properties:
                                 metadata:
                                   type: object
-                                  description: Labels and annotations for the pods.
+                                  description: See `spec.environment`.
                                   x-kubernetes-preserve-unknown-fields: true
                                 spec:
                                   type: object
-                                  description: Any fields of a pod's spec.
+                                  description: See `spec.environment`.
                                   x-kubernetes-preserve-unknown-fields: true
-                              description: A pod template, merged last, as `kubectl patch` would. The Ray container is named
-                                `ray`.
+                              description: See `spec.environment`.
                             kind:
                               enum:
                               - openenv
                               - verifiers
                               - reasoning-gym
                               type: string
-                              description: The environment's library.
+                              description: See `spec.environment`.
                             name:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: OpenEnv's server as `module:app`, the id of verifiers' task set, or the name of
-                                reasoning-gym's data set.
+                              description: See `spec.environment`.
                             args:
                               type: object
-                              description: The arguments of OpenEnv's `reset`, verifiers' `env` settings, or the settings
-                                of reasoning-gym's data set.
+                              description: See `spec.environment`.
                               x-kubernetes-preserve-unknown-fields: true
                             renderer:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: Has verifiers make the prompts' tokens with this renderer, such as `qwen3`. By
-                                default nrl makes them with the model's chat template.
+                              description: See `spec.environment`.
                             packages:
                               type: array
                               items:
@@ -1720,33 +1684,33 @@ spec:
                                 maxLength: 512
                                 pattern: ^[A-Za-z0-9][ -~]*$
                               maxItems: 64
-                              description: Python packages to install beside the library, as pip takes them.
+                              description: See `spec.environment`.
                             image:
                               type: string
                               maxLength: 512
                               pattern: ^\S+$
-                              description: An image that has the library and the packages, so that none is installed.
+                              description: See `spec.environment`.
                             port:
                               type: integer
                               maximum: 65535
                               minimum: 1
-                              description: The port of the server that `image` starts. Defaults to 8000.
+                              description: See `spec.environment`.
                             replicas:
                               type: integer
                               maximum: 64
                               minimum: 1
-                              description: The number of pods. Defaults to 1.
+                              description: See `spec.environment`.
                             cpu:
                               x-kubernetes-int-or-string: true
                               pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                               maxLength: 32
                               minimum: 1
-                              description: The cores that each pod requests. Defaults to 250m.
+                              description: See `spec.environment`.
                             memory:
                               type: string
                               pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                               maxLength: 32
-                              description: The memory that each pod requests, and its limit. Defaults to 2Gi.
+                              description: See `spec.environment`.
                             env:
                               type: array
                               items:
@@ -1756,11 +1720,11 @@ spec:
                                     type: string
                                     maxLength: 253
                                     pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
-                                    description: The variable's name.
+                                    description: See `spec.environment`.
                                   value:
                                     type: string
                                     maxLength: 32768
-                                    description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
+                                    description: See `spec.environment`.
                                   valueFrom:
                                     type: object
                                     properties:
@@ -1771,19 +1735,19 @@ spec:
                                             type: string
                                             maxLength: 253
                                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                            description: The object's name, in the run's namespace.
+                                            description: See `spec.environment`.
                                           optional:
                                             type: boolean
-                                            description: If true, the pod starts even if the object is missing.
+                                            description: See `spec.environment`.
                                           key:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: The key to read.
+                                            description: See `spec.environment`.
                                         required:
                                         - name
                                         - key
-                                        description: Reads a key of a Secret.
+                                        description: See `spec.environment`.
                                       configMapKeyRef:
                                         type: object
                                         properties:
@@ -1791,19 +1755,19 @@ spec:
                                             type: string
                                             maxLength: 253
                                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                            description: The object's name, in the run's namespace.
+                                            description: See `spec.environment`.
                                           optional:
                                             type: boolean
-                                            description: If true, the pod starts even if the object is missing.
+                                            description: See `spec.environment`.
                                           key:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: The key to read.
+                                            description: See `spec.environment`.
                                         required:
                                         - name
                                         - key
-                                        description: Reads a key of a ConfigMap.
+                                        description: See `spec.environment`.
                                       fieldRef:
                                         type: object
                                         properties:
@@ -1811,15 +1775,15 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 1024
-                                            description: A field of the pod, such as `spec.nodeName`.
+                                            description: See `spec.environment`.
                                         required:
                                         - fieldPath
-                                        description: Reads a field of the pod.
+                                        description: See `spec.environment`.
                                     x-kubernetes-validations:
                                     - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
                                         given)'
                                       message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                                    description: Reads the value from elsewhere, in place of `value`.
+                                    description: See `spec.environment`.
                                 required:
                                 - name
                                 x-kubernetes-validations:
@@ -1829,11 +1793,11 @@ spec:
                                   message: the operator sets this variable
                                   fieldPath: .name
                               maxItems: 16
-                              description: The server's environment variables. It gets none of the run's.
+                              description: See `spec.environment`.
                             allowEgress:
                               type: boolean
                               default: false
-                              description: Lets the server open connections. Otherwise it can only respond to the run.
+                              description: See `spec.environment`.
                           required:
                           - kind
                           x-kubernetes-validations:

@@ -7,6 +7,7 @@ GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
 SCRATCH = {"mountPath": "/a", "emptyDir": {}}
 REPOSITORY = {"url": "https://git.example/team/project"}
 NEMO = PROGRAM | {"framework": "nemo-rl"}
+EVALUATES_A_CHECKPOINT = {"mode": "evaluate", "resumeFrom": {"path": "/a"}, "data": {"eval": [{"path": "a.jsonl"}]}}
 UNUSED = "only our trainer reads this"
 
 
@@ -175,8 +176,8 @@ BAD_SPECS = [
     ({"cluster": {"rollout": {"replicas": 3, "maxReplicas": 2}}}, "spec.cluster.rollout.maxReplicas", "less than"),
     ({"cluster": {"rollout": {"extraPods": {}}}}, "spec.cluster.rollout.extraPods", "needs maxReplicas"),
     (
-        {"mode": "generate", "buffer": {"kind": "files"}, "cluster": {"rollout": {"maxReplicas": 2}}},
-        "spec.cluster.rollout",
+        EVALUATES_A_CHECKPOINT | {"cluster": {"rollout": {"maxReplicas": 2}}},
+        "spec.cluster.rollout.maxReplicas",
         "needs the mode train",
     ),
     ({"cluster": {"trainer": {"waitSeconds": 60}}}, "spec.cluster.trainer.waitSeconds", "needs alternatives"),

@@ -261,7 +261,7 @@ def test_the_scale_patch_gives_the_cluster_that_the_new_spec_would():
 
     patched = cluster(3)
     tested = []
-    for operation in objects.scale_patch("cluster-1", 2, ["pod-c"]):
+    for operation in objects.scale_patch("cluster-1", 2, ["pod-c"], "rollout", 1):
         *parents, key = operation["path"].split("/")[1:]
         parent = patched
         for name in parents:
