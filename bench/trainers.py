@@ -19,6 +19,7 @@ from bench.work import GROUP_SIZE, MODEL, TrainingWorkload
 from nrl_api import names
 from nrl_api.schema.base import Json
 from nrl_api.storage.run_directory import Row, RunDirectory
+from nrl_operator.manifests.merge import merge
 
 PLUGIN = Path(sys.executable).with_name("kubectl-nrl")
 _STEP = re.compile(r"\bStep \d+/\d+: (?:reward (\S+?),?\s)?")
@@ -34,15 +35,17 @@ class TrainerTrace:
     step_ends: list[float] = field(default_factory=list)  # In seconds since the process began.
     rewards: list[float] = field(default_factory=list)
     peak_gib: float = 0
+    log: list[str] = field(default_factory=list)
     metrics: list[Row] = field(default_factory=list)  # Only ours has any.
 
 
-def run_nrl(work: TrainingWorkload) -> TrainerTrace:
+def run_nrl(work: TrainingWorkload, changes: Json | None = None) -> TrainerTrace:
+    """Runs the workload with `launch --local`. `changes` are merged into its spec."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows))
         file = folder / "run.json"
-        file.write_text(json.dumps(_manifest(work)))
+        file.write_text(json.dumps(merge(_manifest(work), {"spec": changes or {}})))
         trace = _run_and_trace([PLUGIN, "launch", "-f", file, "--local", "--output", folder / "run"], {}, work)
         trace.metrics = RunDirectory(folder / "run").metrics()
         return trace
@@ -77,13 +80,12 @@ def _manifest(work: TrainingWorkload) -> Json:
 def _run_and_trace(command: list[str | Path], variables: dict[str, str], work: TrainingWorkload) -> TrainerTrace:
     variables = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[1]), "HF_HUB_DISABLE_TELEMETRY": "1"}
     trace = TrainerTrace()
-    log = []
     started = time.monotonic()
     with subprocess.Popen(
         command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
         for line in process.stdout or ():
-            log.append(line)
+            trace.log.append(line)
             if step := _STEP.search(line):
                 trace.step_ends.append(time.monotonic() - started)
                 trace.rewards.append(float(step[1] or 0))
@@ -93,7 +95,8 @@ def _run_and_trace(command: list[str | Path], variables: dict[str, str], work: T
                     _terminate(process)
                     return trace
     if process.returncode or work.until_reward:
-        sys.exit(f"{''.join(log[-40:])}\nerror: {command[:3]} {'failed' if process.returncode else 'did not learn'}")
+        log_end = "".join(trace.log[-40:])
+        sys.exit(f"{log_end}\nerror: {command[:3]} {'failed' if process.returncode else 'did not learn'}")
     return trace
 
 

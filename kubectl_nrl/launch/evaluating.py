@@ -25,7 +25,7 @@ _TRAINING_FIELDS = (
     *("warmUp", "buffer", "checkpoints", "evaluation", "monitors"),
     *("data.train", "data.mixture", "data.warmUp", "data.expert", "algorithm.expert"),
     *("training.steps", "training.epochs", "training.learningRate", "training.traceSteps"),
-    *("rollout.maxStaleness", "rollout.weightSync.everySteps"),
+    *("rollout.maxStaleness", "rollout.weightSync.everySteps", "rollout.weightSync.delta"),
     *(
         "model.name",
         "model.revision",

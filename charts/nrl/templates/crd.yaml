@@ -3462,6 +3462,10 @@ spec:
                         default: 256Mi
                         description: The size of the buckets in which weights are sent. It grows to the model's largest weight
                           if that is more.
+                      delta:
+                        type: boolean
+                        description: Whether only the weights that have changed are sent to `cluster.rollout`. By default
+                          they are if a trial finds that quicker.
                       timeoutSeconds:
                         type: integer
                         maximum: 86400
@@ -5666,6 +5670,11 @@ spec:
             - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?model.?lora.hasValue()))'
               message: does not work with model.lora
               fieldPath: .rollout.quantization
+            - rule: '!((self.?rollout.?weightSync.?delta.orValue(false) in [true]) && ((!(self.?cluster.?rollout.hasValue())
+                || ((self.?model.?lora.hasValue()) || (self.?rollout.?quantization.hasValue()))) || (self.?model.?dtype.orValue("")
+                in ["float32"])))'
+              message: needs cluster.rollout and bfloat16, without LoRA or quantization
+              fieldPath: .rollout.weightSync.delta
             - rule: '!((self.?rollout.?maxStaleness.orValue(0) > 0) && (self.?mode.orValue("train") != "train"))'
               message: needs the mode train, in which generating overlaps learning
               fieldPath: .rollout.maxStaleness

@@ -33,6 +33,9 @@ _HAS_SCORER = given("rewards", "workflow.name", "environment")
 _DISTILLS = among("algorithm.name", "distill")
 _HAS_CHECKPOINT = given("resumeFrom", "evaluation.run", "model.fromRun")
 _HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
+RULES_OUT_DELTA_SYNC = (
+    ~given("cluster.rollout") | given("model.lora", "rollout.quantization") | among("model.dtype", "float32")
+)
 _NO_COMPLETIONS = "sft, dpo and reward-model sample no completions; remove it"
 
 
@@ -167,6 +170,12 @@ def _worker_rules() -> Iterator[ValidationRule]:
         "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
     )
     yield from _quantization_rules()
+    yield unused(
+        "rollout.weightSync.delta",
+        RULES_OUT_DELTA_SYNC,
+        "needs cluster.rollout and bfloat16, without LoRA or quantization",
+        among("rollout.weightSync.delta", True),
+    )
     yield unused(
         "rollout.maxStaleness",
         differs("mode", "train"),

@@ -51,6 +51,11 @@ class WeightSync(Strict):
         description="The size of the buckets in which weights are sent. It grows to the model's largest weight if "
         "that is more.",
     )
+    delta: bool | None = Field(
+        default=None,
+        description="Whether only the weights that have changed are sent to `cluster.rollout`. By default they are if "
+        "a trial finds that quicker.",
+    )
     timeout_seconds: int = Field(
         default=600, ge=1, le=86400, description="A sync that takes longer than this counts as a stall."
     )

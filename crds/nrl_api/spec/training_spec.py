@@ -6,10 +6,9 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from nrl_api.schema.base import FieldError
-from nrl_api.spec import (
-    generated_rows,
-)
+from nrl_api.spec import generated_rows
 from nrl_api.spec.algorithm import GROUP_ADVANTAGES
+from nrl_api.spec.combinations import RULES_OUT_DELTA_SYNC
 from nrl_api.spec.data import DEFAULT_MAX_TOKENS, Data, EvalSet, Source
 from nrl_api.spec.environment import Environment
 from nrl_api.spec.parallelism import CONTEXT_NEEDS
@@ -112,6 +111,12 @@ class TrainingSpec(Spec):
         """Whether the run needs training workers. Evaluating a checkpoint does, since engines cannot load one."""
         has_checkpoint = bool(self.resume_from or self.evaluation.run or self.model.from_run)
         return self.learns or not self.algorithm.is_online or has_checkpoint
+
+    @property
+    def may_sync_deltas(self) -> bool:
+        """Whether weight syncs may send only what has changed, if the precision turns out to be bfloat16."""
+        is_allowed = self.learns and self.rollout.weight_sync.delta is not False
+        return is_allowed and not RULES_OUT_DELTA_SYNC.holds(self.document())
 
     @property
     def max_episode_tokens(self) -> int:

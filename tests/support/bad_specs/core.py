@@ -3,6 +3,7 @@
 from tests.support.common import PROGRAM
 
 FP8 = {"quantization": "fp8"}
+DELTA = {"weightSync": {"delta": True}}
 GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
 SCRATCH = {"mountPath": "/a", "emptyDir": {}}
 REPOSITORY = {"url": "https://git.example/team/project"}
@@ -71,6 +72,8 @@ BAD_SPECS = [
     ),
     ({"rollout": FP8, "model": {"dtype": "float32"}, "cluster": GPUS}, "spec.rollout.quantization", "auto or bfloat16"),
     ({"rollout": FP8, "model": {"lora": {}}, "cluster": GPUS}, "spec.rollout.quantization", "not work with model.lora"),
+    ({"rollout": DELTA}, "spec.rollout.weightSync.delta", "needs cluster.rollout"),
+    ({"rollout": DELTA, "model": {"lora": {}}, "cluster": {"rollout": {}}}, "spec.rollout.weightSync.delta", "LoRA"),
     ({"rollout": {"maxStaleness": 1}, "cluster": GPUS}, "spec.rollout.maxStaleness", "needs cluster.rollout"),
     ({"rollout": {"weightSync": {"everySteps": 3}}}, "spec.rollout.weightSync.everySteps", "maxStaleness: 2 or more"),
     (

@@ -143,6 +143,31 @@ def raise_in(replica, method):
     setattr(replica.engine_loop.engine, method, mock.Mock(side_effect=RuntimeError("a worker is gone")))
 
 
+def engine_weights(replica):
+    """Returns the bytes of each parameter of the engine's first worker."""
+
+    def read(model):
+        return {name: _array(weight.flatten().view(torch.uint8)).tobytes() for name, weight in model.named_parameters()}
+
+    engine = replica.engine_loop.engine
+    if hasattr(engine, "_llm"):
+        return replica.engine_loop.call(engine._llm.apply_model, read)[0]
+    return read(engine._model)
+
+
+def negate_after_loading(replica, name):
+    """Gives the transformers engine a loader that computes with a parameter in place, as some of vLLM's do."""
+    engine = replica.engine_loop.engine
+
+    def load(weights):
+        names = engine._load_weights(weights)
+        if name in names:
+            engine._synced_weights[name].neg_()
+        return names
+
+    engine._receiver._load_weights = load
+
+
 def submit_and_pause(replica, requests, tokens):
     """Leaves the engine in the middle of its completions, as a sync may find it."""
     engine_loop = replica.engine_loop

@@ -84,6 +84,9 @@ class EngineWorker(Worker):
     def update_weights(self, sources: Sequence[BucketSource]) -> None:
         self.engine_loop.call(self.engine_loop.engine.update_weights, sources)
 
+    def checksums(self) -> list[int]:
+        return self.engine_loop.call(self.engine_loop.engine.checksums)
+
     def finish_update(self, version: int) -> None:
         self.engine_loop.finish_update(version)
 

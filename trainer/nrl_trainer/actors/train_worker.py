@@ -179,14 +179,20 @@ class TrainWorker(Worker):
     def begin_sync(self, shared: bool) -> None:
         self._sender.begin(shared)
 
-    def broadcast_bucket(self, index: int) -> None:
-        self._sender.broadcast(index)
+    def compare_bucket(self, index: int) -> Bucket | None:
+        return self._sender.compare(index)
+
+    def forget_compared(self) -> None:
+        self._sender.forget_compared()
+
+    def broadcast_bucket(self, index: int, as_patch: bool) -> None:
+        self._sender.broadcast(index, as_patch)
 
     def share_bucket(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
         return self._sender.share(index, readers)
 
-    def write_bucket(self, index: int, file: Path) -> None:
-        self._sender.write(index, file)
+    def write_bucket(self, index: int, file: Path, as_patch: bool) -> None:
+        self._sender.write(index, file, as_patch)
 
     def discard_bucket(self, file: Path) -> None:
         self._sender.discard(file)

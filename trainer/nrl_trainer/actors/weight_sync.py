@@ -4,14 +4,19 @@ train workers (`weights/sender.py`)                      engines (`Engine.update
 gather the shards of a bucket ──── ipc: shared memory ─────> copy the bucket's tensors into the model
                               ──── broadcast: NCCL or Gloo ─>
                               ──── checkpoint: a file ──────>
+
+For a delta sync (`weights/patches.py`), the first sync is whole. The second is a trial, which sends patches and then
+the whole weights. Later ones send patches only if those left the same bits in the engines, and took less time.
 """
 
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from ray.exceptions import RayError
 
 from nrl_api.causes import Cause, RetryableError
@@ -28,6 +33,7 @@ from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.receiver import BucketSource
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
 
+log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.05
 _SYNC_FILES = ("step-*-bucket-*.safetensors", ".tmp??????")  # The second is safetensors' temporary file.
 
@@ -65,6 +71,15 @@ class WeightSynchronizer:
         if self.method == "checkpoint":
             OwnedFiles(folder.parent).claim(folder, _SYNC_FILES)
         self.buckets = result_of(remote(workers[0], TrainWorker.buckets))
+        self.sent_bytes = 0  # To each engine, in the last sync.
+        self._forces_delta = bool(spec.rollout.weight_sync.delta)
+        is_bfloat16 = self.buckets[0].dtype == torch.bfloat16
+        if self._forces_delta and not is_bfloat16:
+            raise UserError("spec.rollout.weightSync.delta: needs bfloat16, which these devices lack; remove it")
+        # The indices of the buckets that may be sent as patches.
+        self._patched_buckets = set(range(len(self.buckets))) if spec.may_sync_deltas and is_bfloat16 else set()
+        self._has_tried_patches = False
+        self._engines_have_last_weights = False
 
     def update_engines(self, engines: Sequence[Handle[EngineWorker]], version: int) -> None:
         """Gives the engines the trainer's weights.
@@ -75,6 +90,8 @@ class WeightSynchronizer:
         if engines_have_changed:
             self._engines = list(engines)
             self._rendezvous = None
+        may_patch = self._engines_have_last_weights and not engines_have_changed
+        self._engines_have_last_weights = False
         if self.method == "broadcast" and not self._rendezvous:
             self._connect_broadcast()
         workers = self._workers
@@ -84,14 +101,18 @@ class WeightSynchronizer:
                 self._wait(remote(engine, EngineWorker.wake, "weights") for engine in engines)
             self._wait(remote(worker, TrainWorker.begin_sync, self.method == "ipc") for worker in workers)
             self._wait(remote(engine, EngineWorker.start_update) for engine in engines)
-            for index, bucket in enumerate(self.buckets):
-                self._send_bucket(version, index, bucket)
+            self.sent_bytes = 0
+            if may_patch and self._patched_buckets and not self._has_tried_patches:
+                self._try_patches(version)
+            else:
+                self._send_buckets(version, may_patch=may_patch)
             ending = [remote(worker, TrainWorker.end_sync) for worker in workers]
             ending += [remote(engine, EngineWorker.finish_update, version) for engine in engines]
             self._wait(ending)
             if self.offloads:
                 self._wait(remote(worker, TrainWorker.offload, weights=True) for worker in workers)
                 self._wait(remote(engine, EngineWorker.wake, "kv_cache") for engine in engines)
+        self._engines_have_last_weights = True
 
     def offload_engines(self, engines: Sequence[Handle[EngineWorker]]) -> None:
         """Frees colocated GPUs for the trainer, until the next `update_engines`."""
@@ -120,12 +141,67 @@ class WeightSynchronizer:
             joining += [remote(worker, TrainWorker.connect_broadcast, rendezvous) for worker in self._workers]
             self._wait(joining)
 
-    def _send_bucket(self, version: int, index: int, bucket: Bucket) -> None:
+    def _try_patches(self, version: int) -> None:
+        """Sends the weights both ways, and decides how later syncs do. The engines do not generate in between."""
+        began = debugging.CLOCK.now()
+        patched_buckets = self._send_buckets(version, may_patch=True)
+        delta_seconds = debugging.CLOCK.now() - began
+        delta_share = self.sent_bytes / sum(bucket.size for bucket in self.buckets)
+        is_exact = True
+        whole_seconds = 0.0
+        if patched_buckets:
+            patched_checksums = self._checksums()
+            began = debugging.CLOCK.now()
+            self._deadline = began + self._timeout_seconds
+            for index in range(len(self.buckets)):
+                self._send_bucket(version, index)
+            whole_seconds = debugging.CLOCK.now() - began
+            is_exact = self._checksums() == patched_checksums
+        if self._forces_delta and not is_exact:
+            raise UserError("spec.rollout.weightSync.delta: the engine cannot load patches of this model; remove it")
+
+        if not patched_buckets:
+            log.info("Weights are sent whole, since too many of them change in a step")
+        elif not is_exact:
+            log.info("Weights are sent whole, since the engine cannot load patches of this model")
+            patched_buckets.clear()
+        elif delta_seconds >= whole_seconds and not self._forces_delta:
+            log.info("Weights are sent whole, which took %.2f s, and patches %.2f s", whole_seconds, delta_seconds)
+            patched_buckets.clear()
+        else:
+            message = "Only changed weights are sent: %.1f%% of the bytes, in %.2f s instead of %.2f s"
+            log.info(message, 100 * delta_share, delta_seconds, whole_seconds)
+        self._patched_buckets = patched_buckets  # The trial says nothing of a bucket that it has sent whole.
+        self._has_tried_patches = True
+        if not patched_buckets:
+            self._wait(remote(worker, TrainWorker.forget_compared) for worker in self._workers)
+
+    def _checksums(self) -> list[list[int]]:
+        return self._wait(remote(engine, EngineWorker.checksums) for engine in self._engines)
+
+    def _send_buckets(self, version: int, *, may_patch: bool) -> set[int]:
+        """Sends each bucket or its patch, and returns the indices of those that went as patches."""
+        patched_buckets = set()
+        for index in range(len(self.buckets)):
+            patch = None
+            if index in self._patched_buckets:  # Also without `may_patch`, since the next sync starts from this one.
+                patch = self._wait(remote(worker, TrainWorker.compare_bucket, index) for worker in self._workers)[0]
+            if patch and may_patch:
+                self._send_bucket(version, index, patch)
+                patched_buckets.add(index)
+            else:
+                self._send_bucket(version, index)
+        return patched_buckets
+
+    def _send_bucket(self, version: int, index: int, patch: Bucket | None = None) -> None:
         workers = self._workers
+        bucket = self.buckets[index]
+        as_patch = patch is not None
+        self.sent_bytes += (patch or bucket).size
         num_receivers = self._tensor_parallel * len(self._engines)
         if self.method == "broadcast":
-            sending = [remote(worker, TrainWorker.broadcast_bucket, index) for worker in workers]
-            self._wait(sending + self._receive_bucket(bucket, [None] * num_receivers))
+            sending = [remote(worker, TrainWorker.broadcast_bucket, index, as_patch) for worker in workers]
+            self._wait(sending + self._receive_bucket(bucket, [None] * num_receivers, patch))
         elif self.method == "ipc":
             # Train workers and the engines' workers are in the same order, so each reads from its own device.
             readers = num_receivers // len(workers)
@@ -133,16 +209,16 @@ class WeightSynchronizer:
             self._wait(self._receive_bucket(bucket, [handle for handles in shared for handle in handles]))
         else:
             # Each file has a new name, which no NFS client has cached.
-            file = self._folder / f"step-{version}-bucket-{index}.safetensors"
-            self._wait(remote(worker, TrainWorker.write_bucket, index, file) for worker in workers)
-            self._wait(self._receive_bucket(bucket, [file] * num_receivers))
+            file = self._folder / f"step-{version}-bucket-{index}{'-patch' if patch else ''}.safetensors"
+            self._wait(remote(worker, TrainWorker.write_bucket, index, file, as_patch) for worker in workers)
+            self._wait(self._receive_bucket(bucket, [file] * num_receivers, patch))
             self._wait([remote(workers[0], TrainWorker.discard_bucket, file)])
 
     def _receive_bucket(
-        self, bucket: Bucket, locations: Sequence[Path | GpuHandle | CpuHandle | None]
+        self, bucket: Bucket, locations: Sequence[Path | GpuHandle | CpuHandle | None], patch: Bucket | None = None
     ) -> list[Ref[None]]:
         """Has the engines load a bucket. Each worker of each engine has a location, where None is the broadcast."""
-        sources = [BucketSource(bucket, location) for location in locations]
+        sources = [BucketSource(bucket, location, patch) for location in locations]
         size = self._tensor_parallel
         return [
             remote(engine, EngineWorker.update_weights, sources[index * size : (index + 1) * size])

@@ -108,6 +108,9 @@ class Engine(Protocol):
     def update_weights(self, sources: Sequence[BucketSource]) -> None:
         """Overwrites one bucket of weights in place. There is a source for each worker."""
 
+    def checksums(self) -> list[int]:
+        """Returns a hash of each worker's weights."""
+
     def finish_update(self, version: int) -> None:
         """Ends the update, and raises unless every weight came. No later request uses what the old weights computed."""
 

@@ -62,7 +62,7 @@ class TransformersEngine:
         tensors = tensors_of(model)
         shards = (shard_of(stored, tensors[stored.source]) for stored in synced)
         self._synced_weights = {shard.name: shard.tensor for shard in shards if shard}
-        self._receiver = WeightReceiver(self._device, self._load_weights)
+        self._receiver = WeightReceiver(model, self._device, self._load_weights)
         self._offloader = CpuOffloader()
         self._groups: deque[Iterator[dict[str, Completion]]] = deque()
 
@@ -91,6 +91,9 @@ class TransformersEngine:
     def update_weights(self, sources: Sequence[BucketSource]) -> None:
         (source,) = sources
         self._receiver.receive(source)
+
+    def checksums(self) -> list[int]:
+        return [self._receiver.checksum()]
 
     def finish_update(self, version: int) -> None:
         self._receiver.finish(self._synced_weights)

@@ -89,6 +89,8 @@ def rank_need(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     need = samples + _host_buffer(spec, shape) + _probable(_bucket_bytes(spec, shape))
     if spec.learns:
         need += _probable(min(_state_bytes(spec, shape), _CHECKPOINT_FILE))
+    if spec.may_sync_deltas:
+        need += _probable(2 * shape.parameters / pods.ranks)  # Its shards as they were last sent.
     if spec.algorithm.has_reference:
         reference = 4 * _trained_parameters(spec, shape) / pods.ranks
         # With a GPU it stays there if there is room. On a CPU the policy's weights are kept aside during its pass.

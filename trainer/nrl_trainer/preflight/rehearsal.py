@@ -117,6 +117,7 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     log.info("Rehearsing on %d CPU ranks, with %s", ranks, _in_words(parallelism))
     document["model"] |= {"name": str(folder), "revision": None, "tokenizer": None, "dtype": "float32"}
     document["model"]["configOverrides"] = None  # The miniature's own config has them.
+    document["rollout"]["weightSync"].pop("delta", None)  # It needs bfloat16.
     document["cluster"] = {"trainer": {"replicas": ranks}}
     if disaggregated:
         document["cluster"]["rollout"] = {}

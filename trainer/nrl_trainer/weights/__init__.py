@@ -8,6 +8,7 @@ which the driver leads from `actors/weight_sync.py`, takes these steps for each 
                  assembles    or shared memory           `WeightReceiver.receive`
                  the bucket   or a file
 
+With `patches`, a bucket carries only what has changed.
 The engine's side of it begins at `Engine.update_weights`; see `engines/__init__.py`.
 `host_buffer` and `offloading` free a device for whatever shares it.
 """

@@ -1,6 +1,7 @@
 """The engine's end of a weight sync. New weights enter every engine through `WeightReceiver.receive`."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load, load_file
 from torch import Tensor
 
 from nrl_api.storage import fs
+from nrl_trainer.weights import patches
 from nrl_trainer.weights.broadcast import BroadcastGroup, Rendezvous
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
@@ -23,12 +25,14 @@ class BucketSource:
 
     bucket: Bucket
     source: Path | GpuHandle | CpuHandle | None
+    patch: Bucket | None = None  # If there is one, the source has it in place of the bucket.
 
 
 class WeightReceiver:
     """Fetches buckets for one worker of an engine, and checks that an update leaves no parameter stale."""
 
-    def __init__(self, device: torch.device, load_weights: LoadWeights) -> None:
+    def __init__(self, model: torch.nn.Module, device: torch.device, load_weights: LoadWeights) -> None:
+        self._model = model
         self._device = device
         self._load_weights = load_weights
         self._updated: set[str] = set()
@@ -46,7 +50,7 @@ class WeightReceiver:
     @torch.no_grad()
     def receive(self, bucket_source: BucketSource) -> None:
         """Fetches one bucket, and copies its weights into the model."""
-        bucket = bucket_source.bucket
+        bucket = bucket_source.patch or bucket_source.bucket
         source = bucket_source.source
         if isinstance(source, GpuHandle | CpuHandle):
             weights = bucket.weights(source.open(self._device))
@@ -54,9 +58,16 @@ class WeightReceiver:
             weights = load_file(source) if fs.on_disk(source) else load(fs.read(source))
         else:
             weights = self._receive_broadcast(bucket)
-        self._updated.update(self._load_weights(weights))
+        if bucket_source.patch:
+            weights = patches.expand_patch(weights, bucket_source.bucket, self._device)
+        with patches.CopiesSkipNan(self._model_tensors()) if bucket_source.patch else nullcontext():
+            self._updated.update(self._load_weights(weights))
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The sender is about to reuse its buffer.
+
+    def checksum(self) -> int:
+        """Returns a hash of all that the model holds."""
+        return patches.checksum(self._model_tensors(), self._device)
 
     def finish(self, parameters: Iterable[str]) -> None:
         """Ends an update. Raises unless it has written to all of `parameters`."""
@@ -64,6 +75,9 @@ class WeightReceiver:
             raise RuntimeError(f"the weight update missed {len(stale)} of the engine's parameters, such as {stale[0]}")
         self._updated = set()
         self._buffer = torch.empty(0)
+
+    def _model_tensors(self) -> list[Tensor]:
+        return [*self._model.parameters(), *self._model.buffers()]
 
     def _receive_broadcast(self, bucket: Bucket) -> dict[str, Tensor]:
         if len(self._buffer) < bucket.size:

@@ -1,6 +1,6 @@
 """The trainer's end of a weight sync or an export: assembles full weights from shards, one bucket at a time.
 
-`begin` ──> for each bucket: `broadcast`, `share` or `write` ──> `end`
+`begin` ──> for each bucket: perhaps `compare`, and then `broadcast`, `share` or `write` ──> `end`
 """
 
 import errno
@@ -20,6 +20,7 @@ from torch import Tensor
 from nrl_api.storage import fs
 from nrl_trainer.weights.broadcast import BroadcastGroup, Rendezvous
 from nrl_trainer.weights.buckets import Bucket, plan_buckets
+from nrl_trainer.weights.patches import Patch, PatchMaker
 from nrl_trainer.weights.shards import Shard, group_by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
 
@@ -45,6 +46,8 @@ class WeightSender:
         # On a CPU the shared buffer is kept between syncs: to fault its pages in again takes most of a sync.
         self._kept_shared: SharedBuffer | None = None
         self._group: BroadcastGroup | None = None
+        self._patch_maker = PatchMaker(device)
+        self._patch: Patch | None = None
 
     def connect(self, rendezvous: Rendezvous) -> None:
         """Has rank 0 join a new broadcast group."""
@@ -64,23 +67,33 @@ class WeightSender:
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._shards = group_by_name(shard for shard in self._get_shards() if not shard.is_replica)
 
-    def broadcast(self, index: int) -> None:
-        """Assembles a bucket on rank 0, which broadcasts it to the engines."""
-        filled = self._assemble(self.buckets[index], on_all_ranks=False)
+    def compare(self, index: int) -> Bucket | None:
+        """Makes a patch of a bucket's changes since the last call for it. Returns its layout, or None without one."""
+        self._patch = self._patch_maker.make_patch(self.buckets[index], self._shards)
+        return self._patch.bucket if self._patch else None
+
+    def forget_compared(self) -> None:
+        """Frees the host memory that `compare` has taken."""
+        self._patch_maker = PatchMaker(self._device)
+
+    def broadcast(self, index: int, as_patch: bool = False) -> None:
+        """Assembles a bucket, or the patch that `compare` has just made, on rank 0, which broadcasts it."""
+        filled = self._assemble(*self._contents(index, as_patch), on_all_ranks=False)
         if self._group:
             self._group.broadcast(filled)
 
     def share(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
         """Assembles a bucket on every rank, and returns a handle to it for each engine worker on this rank's device."""
         assert self._shared, "begin(shared=True) comes first"
-        self._assemble(self.buckets[index], on_all_ranks=True)
+        self._assemble(self.buckets[index], self._shards, on_all_ranks=True)
         return [self._shared.handle() for _ in range(readers)]
 
-    def write(self, index: int, file: Path) -> None:
-        """Assembles a bucket on rank 0, which writes it as a safetensors file."""
-        filled = self._assemble(self.buckets[index], on_all_ranks=False)
+    def write(self, index: int, file: Path, as_patch: bool = False) -> None:
+        """Assembles a bucket or its patch on rank 0, which writes it as a safetensors file."""
+        bucket, shards = self._contents(index, as_patch)
+        filled = self._assemble(bucket, shards, on_all_ranks=False)
         if self._is_first_rank:
-            _write_safetensors(self.buckets[index].weights(filled.cpu()), file)
+            _write_safetensors(bucket.weights(filled.cpu()), file)
 
     def discard(self, file: Path) -> None:
         """Removes a file that the engines have read, and its folder if that is then empty."""
@@ -94,6 +107,7 @@ class WeightSender:
         if self._device.type == "cpu":
             self._kept_shared = self._shared or self._kept_shared
         self._shards = {}
+        self._patch = None
         self._buffer = torch.empty(0)
         self._shared = None
         if self._device.type == "cuda":
@@ -123,12 +137,18 @@ class WeightSender:
         sender.write(0, folder / "adapter_model.safetensors")
         sender.end()
 
+    def _contents(self, index: int, as_patch: bool) -> tuple[Bucket, dict[str, list[Shard]]]:
+        if not as_patch:
+            return self.buckets[index], self._shards
+        assert self._patch, "compare has made one"
+        return self._patch.bucket, self._patch.shards
+
     @torch.no_grad()
-    def _assemble(self, bucket: Bucket, *, on_all_ranks: bool) -> Tensor:
+    def _assemble(self, bucket: Bucket, shards: dict[str, list[Shard]], *, on_all_ranks: bool) -> Tensor:
         """Each rank writes its shards among zeros. Summed as integers, that gives every bit, under any layout."""
         filled = self._buffer[: bucket.size].zero_()
         for name, weight in bucket.weights(filled).items():
-            for shard in self._shards.get(name, ()):
+            for shard in shards.get(name, ()):
                 weight[shard.slices].copy_(shard.values())
         if on_all_ranks:
             dist.all_reduce(filled.view(torch.int32))

@@ -116,6 +116,7 @@ COMPANIONS = {
     "evaluation.atStart": {"data": {"eval": [SET]}},
     "evaluation.atEnd": {"data": {"eval": [SET]}},
     "rollout.weightSync.everySteps": {"rollout": {"maxStaleness": 2}},
+    "rollout.weightSync.delta": {"cluster": {"rollout": {}}},
     "rollout.quantization": {"cluster": {"trainer": {"gpus": 1}}},
     "workflow": {"workflow": {"name": "tasks:solve"}},
     "workflow.tools": {},

@@ -153,6 +153,9 @@ class VllmEngine:
         """vLLM passes each worker its source, in `receive_weights` of `weight_transfer.py`."""
         self._llm.update_weights({"update_info": [vars(source) for source in sources]})
 
+    def checksums(self) -> list[int]:
+        return list(self._llm.collective_rpc("checksum_weights"))
+
     def finish_update(self, version: int) -> None:
         self._llm.finish_weight_update(str(version))
         if self._config.lora:

@@ -46,10 +46,10 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         super().__init__(*arguments)
         self.adapter: WorkerAdapter | None = None  # If there is one, updates are for it alone.
         self._fp8_layers = Fp8Layers(self.model)
-        self._receiver = WeightReceiver(self.device, self._load_weights)
+        self.receiver = WeightReceiver(self.model, self.device, self._load_weights)
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
-        self._receiver.connect(init_info.rendezvous, init_info.first_member + self.parallel_config.rank)
+        self.receiver.connect(init_info.rendezvous, init_info.first_member + self.parallel_config.rank)
 
     def start_weight_update(self) -> None:
         if hasattr(self.model, "process_weights_after_loading") and not self.adapter:
@@ -60,15 +60,15 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._fp8_layers.start_update()
 
     def receive_weights(self, source: BucketSource) -> None:
-        self._receiver.receive(source)
+        self.receiver.receive(source)
 
     def finish_weight_update(self) -> None:
         if self.adapter:
-            self._receiver.finish(self.adapter.names)
+            self.receiver.finish(self.adapter.names)
             return
         self._fp8_layers.finish_update(self.model_config)
         names = (name for name, _ in self.model.named_parameters() if not name.endswith(_DERIVED_PARAMETERS))
-        self._receiver.finish(name for name in names if not self._fp8_layers.owns(name))
+        self.receiver.finish(name for name in names if not self._fp8_layers.owns(name))
         # Attention layers keep tensors that they compute from their weights: MLA's matrices, or sinks in float32.
         with torch.no_grad():
             for layer in filter(is_deferred_attention_layer, self.model.modules()):
@@ -109,6 +109,9 @@ class WorkerExtension:
         adapter = self.weight_transfer_engine.adapter
         assert adapter, "create_adapter comes first"
         adapter.activate()
+
+    def checksum_weights(self) -> int:
+        return self.weight_transfer_engine.receiver.checksum()
 
     def forget_weight_update(self) -> None:
         """Gives up an unfinished update. vLLM has no way to, and would refuse to start the next."""
