@@ -145,4 +145,4 @@ def _is_patched(bucket: Bucket, name: str) -> bool:
 def _positions_in_bucket(is_changed: Tensor, place: Tensor) -> Tensor:
     """Returns where a shard's changed numbers lie in the bucket. `place` is the shard's view of the bucket."""
     strides = torch.tensor(place.stride(), device=is_changed.device)
-    return ((is_changed.nonzero() * strides).sum(dim=1) + place.storage_offset()).int()
+    return ((is_changed.nonzero() * strides).sum(dim=1) + int(place.storage_offset())).int()
