@@ -5,7 +5,7 @@ RayCluster to it. Each decision rests on steps that had the present number of en
 the next. A pod is removed only if the wait that is predicted without it is well below the wait that would add it again.
 """
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from nrl_api.spec.cluster import RolloutPods
@@ -13,6 +13,7 @@ from nrl_api.status import IdleTime, RolloutScaling
 from nrl_operator.manifests.objects import EXTRA_ROLLOUT_GROUP
 from nrl_operator.policy.actions import ScaleRollout
 from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.pod_state import PodState
 from nrl_operator.policy.stages import AttemptStage, stage_of
 
 # Shares of the time in which the trainer waits for rollouts.
@@ -28,6 +29,8 @@ _MIN_STEPS = 3
 _MIN_SECONDS = 20
 _SHRINK_DELAY = timedelta(minutes=1)  # After any change.
 _PLACEMENT_TIMEOUT = timedelta(minutes=15)  # Enough for a cloud to start a node.
+_GROWTH_DELAY = timedelta(minutes=15)  # After a pod did not start in that time.
+_DID_NOT_START = "Gave up on the extra pods that did not start"
 NOT_ELASTIC = (
     "No pods are added, since the run's queue admitted it at a fixed size; "
     "Kueue needs the feature gate ElasticJobsViaWorkloadSlices"
@@ -80,11 +83,13 @@ def _next_change(observed: Observed, pods: RolloutPods, scaling: RolloutScaling 
 
     is_training = stage_of(attempt) is AttemptStage.TRAINING
     placed_pods = sum(pod.is_extra and pod.scheduled and not pod.gone for pod in observed.pods)
-    is_overdue = bool(scaling and observed.now - scaling.changed_at > _PLACEMENT_TIMEOUT)
-    has_unplaced_pod = any(pod.is_extra and pod.unschedulable for pod in observed.pods)
     # Under Kueue, a request that waits for quota also holds back the replacements of the run's other pods.
-    if placed_pods < extra_pods and (not is_training or (is_overdue and has_unplaced_pod)):
+    if placed_pods < extra_pods and not is_training:
         return _Change(placed_pods, "Gave up on the extra pods that got no node")
+    present_pods = [pod for pod in observed.pods if pod.is_extra and not pod.gone]
+    if overdue_pods := [pod for pod in present_pods if _is_overdue(pod, observed.now)]:
+        remaining_pods = len(present_pods) - len(overdue_pods)
+        return _Change(remaining_pods, _DID_NOT_START) if remaining_pods < extra_pods else None
 
     idle = observed.summary.progress.idle if observed.summary and observed.summary.progress else None
     if not is_training or not idle or idle.steps < _MIN_STEPS or idle.seconds < _MIN_SECONDS:
@@ -100,7 +105,10 @@ def _next_change(observed: Observed, pods: RolloutPods, scaling: RolloutScaling 
     size = pods.replicas + extra_pods
     pods_at_once = max(1, size // 4)
     overlaps = bool(observed.settings.rollout.max_staleness)
-    if extra_pods < room and _would_gain(idle, scaling):
+    has_just_given_up = (
+        scaling and scaling.reason == _DID_NOT_START and observed.now < scaling.changed_at + _GROWTH_DELAY
+    )
+    if extra_pods < room and not has_just_given_up and _would_gain(idle, scaling):
         added = min(pods_at_once, room - extra_pods)
         if overlaps:  # A few more pods can then end the wait altogether, and one too many would be removed again.
             enough = size * (1 - _INTENDED_WAIT) / max(0.01, 1 - idle.waiting_for_rollouts)
@@ -113,6 +121,12 @@ def _next_change(observed: Observed, pods: RolloutPods, scaling: RolloutScaling 
             reason = f"Shrank from {size} to {size - removed} pods, since the engines were idle {idle.rollout:.0%}"
             return _Change(extra_pods - removed, f"{reason} of the time")
     return None
+
+
+def _is_overdue(pod: PodState, now: datetime) -> bool:
+    """Whether a pod has had its time to get a node and to start, and has not."""
+    is_stuck = not pod.ready and (not pod.started or bool(pod.problem))
+    return is_stuck and now - (pod.created_at or now) > _PLACEMENT_TIMEOUT
 
 
 def _would_gain(idle: IdleTime, scaling: RolloutScaling | None) -> bool:

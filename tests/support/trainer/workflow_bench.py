@@ -116,7 +116,7 @@ class ScriptedRouter:
     def take_busy_seconds(self):
         return 0
 
-    def pin_group(self, group, engine_index):
+    def pin_group(self, group, engine):
         """Does nothing, since it has no engines."""
 
     def _complete(self, request):

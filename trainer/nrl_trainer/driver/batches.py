@@ -110,6 +110,8 @@ class BatchBuilder:
 
     @property
     def needs_groups(self) -> bool:
+        if not self._drawn:  # Also after a streamed round of nothing but errors.
+            return True
         algorithm = self._spec.algorithm
         max_rounds = 1 if algorithm.sampling == "all" else algorithm.max_rounds
         return len(self._kept) < self._batch_size and self._rounds < max_rounds

@@ -144,7 +144,7 @@ def _settings_key(spec: TrainingSpec) -> str:
         [training.max_tokens_per_device, training.recompute_activations, training.offload, training.backend],
         training.parallelism.without_defaults(),
         [spec.rollout.engine, spec.rollout.tensor_parallel, spec.rollout.engine_args],
-        [trainer.replicas, trainer.gpus, trainer.gpu_type],
-        [engine_pods.gpus, engine_pods.gpu_type] if engine_pods else None,
+        [trainer.replicas, trainer.gpus, trainer.gpu_type, trainer.node_selector],
+        [engine_pods.gpus, engine_pods.gpu_type, engine_pods.node_selector] if engine_pods else None,
     ]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]

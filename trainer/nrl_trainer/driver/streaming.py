@@ -6,13 +6,13 @@
 training state knows which prompts have not been learned from, and a resumed run generates those again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.driver.batches import BatchBuilder
 from nrl_trainer.experience import Group
 from nrl_trainer.rewards.protocol import TrlTrainerState
-from nrl_trainer.rewards.scorer import EpisodeScores, Scorer
+from nrl_trainer.rewards.scorer import EpisodeScores, Scorer, require_few_failures
 from nrl_trainer.rollout.group_schedule import GroupSchedule
 from nrl_trainer.rollout.manager import RolloutManager, require_fresh
 from nrl_trainer.rollout.sampler import RolloutRequest
@@ -22,7 +22,17 @@ from nrl_trainer.samples import derive_seed
 @dataclass(frozen=True)
 class _ScoredGroup:
     generated: Group
-    scores: list[EpisodeScores] | None  # None if too few of its episodes ended for it to be scored.
+    scored: Group | None  # None if errors have left too few of its episodes.
+
+
+@dataclass
+class _SubmittedRound:
+    """The prompts of one request, by position, and what is known of those that have been scored."""
+
+    size: int
+    generated: dict[int, Group] = field(default_factory=dict)
+    scores: dict[int, list[EpisodeScores]] = field(default_factory=dict)
+    scored: list[Group] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class RolloutStream:
         self._schedule: GroupSchedule[_ScoredGroup] = GroupSchedule(spec.round_size, spec.rollout.max_staleness)
         self._positions: dict[RolloutRequest, dict[int, int]] = {}  # Of each request's unfinished rows.
         self._unscored: dict[int, Group] = {}
+        self._submitted_round_of: dict[int, _SubmittedRound] = {}  # By each position that has yet to be scored.
         self._error: Exception | None = None
 
     @property
@@ -62,6 +73,7 @@ class RolloutStream:
             request = RolloutRequest(builder.prompts_at(positions), spec.algorithm.group_size, seed, streams=True)
             self._schedule.admit(positions, engine_version)
             self._positions[request] = dict(enumerate(positions))
+            self._submitted_round_of |= dict.fromkeys(positions, _SubmittedRound(len(positions)))
             self._rollouts.submit(request)
         self.collect(seconds=0)  # Episodes begin only at a poll, and a round that is ready needs none.
 
@@ -87,21 +99,30 @@ class RolloutStream:
             self._error = error
 
     def score(self, state: TrlTrainerState) -> None:
-        """Runs the rewards on the groups that have ended since the last call."""
+        """Runs the rewards on the groups that have ended since the last call.
+
+        Errors are tolerated as a share of each request. A round would overstate them, since failures tend to end first.
+        """
+        min_group_size = self._spec.algorithm.min_group_size
         groups = self._unscored
         self._unscored = {}
         seed = derive_seed(self._spec.training.seed, "rewards", min(groups)) % 2**32
-        scores = self._scorer.scores_of_large_groups(groups, self._spec.algorithm.min_group_size, seed, state)
+        scores = self._scorer.scores_of_large_groups(groups, min_group_size, seed, state)
         for position, group in groups.items():
-            self._schedule.finish(position, _ScoredGroup(group, scores.get(position)))
+            scored = self._scorer.with_rewards({position: group}, scores, min_group_size)
+            self._schedule.finish(position, _ScoredGroup(group, scored[0] if scored else None))
+            submitted = self._submitted_round_of.pop(position)
+            submitted.generated[position] = group
+            submitted.scores[position] = scores.get(position, [])
+            submitted.scored += scored
+            if len(submitted.generated) == submitted.size:
+                require_few_failures(submitted.generated, submitted.scores, submitted.scored, min_group_size)
 
     def take_round(self, version: int) -> Round | None:
         """Returns the oldest scored groups, or None if the trainer must wait for more."""
         taken = self._schedule.take_round(version)
         if taken is None:
             return None
-        groups = {position: result.generated for position, result in taken.items()}
-        require_fresh(groups.values(), version, self._spec.rollout.max_staleness)
-        scores = {position: result.scores for position, result in taken.items() if result.scores is not None}
-        scored = self._scorer.with_rewards(groups, scores, self._spec.algorithm.min_group_size)
-        return Round(list(groups), list(groups.values()), scored)
+        generated = [result.generated for result in taken.values()]
+        require_fresh(generated, version, self._spec.rollout.max_staleness)
+        return Round(list(taken), generated, [result.scored for result in taken.values() if result.scored])

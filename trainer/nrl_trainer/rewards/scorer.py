@@ -71,7 +71,10 @@ class Scorer:
         fewer than `at_least` episodes. It raises if that is most of the episodes.
         """
         by_index = dict(enumerate(groups))
-        return self.with_rewards(by_index, self.scores_of_large_groups(by_index, at_least, seed, state), at_least)
+        scores = self.scores_of_large_groups(by_index, at_least, seed, state)
+        scored_groups = self.with_rewards(by_index, scores, at_least)
+        require_few_failures(by_index, scores, scored_groups, at_least)
+        return scored_groups
 
     def scores_of_large_groups(
         self, groups: dict[int, Group], at_least: int, seed: int, state: TrlTrainerState
@@ -83,10 +86,9 @@ class Scorer:
     def with_rewards(
         self, groups: dict[int, Group], scores: dict[int, list[EpisodeScores]], at_least: int
     ) -> list[Group]:
-        """Does the second half of `score`, for a whole batch whose `scores` may have come in several parts."""
+        """Returns the groups that keep at least so many episodes with a reward, and only those episodes."""
         min_group_size = max(at_least, 1)
         scored_groups = []
-        scores_by_row = []
         for index, group in groups.items():
             if index not in scores:
                 continue
@@ -94,10 +96,6 @@ class Scorer:
             episodes = [episode for episode in map(with_reward, unscored, scores[index]) if episode]
             if len(episodes) >= min_group_size:
                 scored_groups.append(replace(group, episodes=episodes))
-            scores_by_row += [(group.prompt.where, episode_scores) for episode_scores in scores[index]]
-        _report_failures(scores_by_row, num_kept=sum(len(group.episodes) for group in scored_groups))
-        if not scored_groups:
-            raise RetryableError(f"errors have left no prompt with {at_least} completions to compare; the log has them")
         return scored_groups
 
     def scores(self, groups: dict[int, Group], seed: int, state: TrlTrainerState) -> dict[int, list[EpisodeScores]]:
@@ -152,6 +150,20 @@ class Scorer:
                 starts_in_thinking=episode.starts_in_thinking,
                 trainer_state=state,
             )
+
+
+def require_few_failures(
+    groups: dict[int, Group], scores: dict[int, list[EpisodeScores]], scored_groups: list[Group], at_least: int
+) -> None:
+    """Logs the rewards that failed on a batch, and raises if its `scored_groups` lack most of its episodes."""
+    scores_by_row = [
+        (group.prompt.where, episode_scores)
+        for index, group in groups.items()
+        for episode_scores in scores.get(index, ())
+    ]
+    _report_failures(scores_by_row, num_kept=sum(len(group.episodes) for group in scored_groups))
+    if not scored_groups:
+        raise RetryableError(f"errors have left no prompt with {at_least} completions to compare; the log has them")
 
 
 def with_reward(episode: Episode, episode_scores: EpisodeScores) -> Episode | None:

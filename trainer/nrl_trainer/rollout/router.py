@@ -182,9 +182,11 @@ class EngineRouter:
             del self._submissions[submission]
         return completions, not progress.num_groups
 
-    def pin_group(self, group: int, engine_index: int) -> None:
-        """Sends the requests of a `Request.group` to that one of `engines`, for as long as it lasts."""
-        self._engine_of_group[group] = self._states[engine_index]
+    def pin_group(self, group: int, engine: Handle[EngineWorker]) -> None:
+        """Sends the requests of a `Request.group` to an engine for as long as that lasts. It may be lost already."""
+        for state in self._states:
+            if state.engine == engine:
+                self._engine_of_group[group] = state
 
     def take_busy_seconds(self) -> float:
         """Returns the sum of the time that the engines have reported working since the last call."""

@@ -80,7 +80,7 @@ class WeightReceiver:
         return [*self._model.parameters(), *self._model.buffers()]
 
     def _receive_broadcast(self, bucket: Bucket) -> dict[str, Tensor]:
-        if len(self._buffer) < bucket.size:
+        if len(self._buffer) < bucket.size or not len(self._buffer):  # An empty patch too must be on the device.
             del self._buffer  # Freed before the larger one is made.
             self._buffer = torch.empty(bucket.size, dtype=torch.uint8, device=self._device)
         assert self._group, "connect comes first"

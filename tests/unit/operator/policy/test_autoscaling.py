@@ -93,11 +93,23 @@ def test_no_more_pods_come_if_the_last_did_not_shorten_the_steps(step_seconds_be
     assert decide(observed).status.rollout_scaling.extra_pods == expected
 
 
-def test_a_pod_without_a_node_is_given_up_after_a_while_or_at_a_restart():
+@pytest.mark.parametrize("has_node", [False, True])
+def test_a_pod_that_does_not_start_is_given_up_and_is_not_asked_for_again_at_once(has_node):
+    def size_at(observed, seconds):
+        return decide(replace(observed, now=at(seconds))).status.rollout_scaling.extra_pods
+
+    stuck = extra_pod(1, scheduled=has_node, started=False, ready=False, problem="stuck", created_at=at(1000))
+    waiting = replace(running(2), summary=measured(0.6, 0.6, 2), pods=(HEAD, WORKER, ENGINE, extra_pod(0), stuck))
+    assert size_at(waiting, 1800) == 2  # It may replace a pod that was lost long after the last change.
+    assert size_at(waiting, 2000) == 1
+    given_up = replace(after(replace(waiting, now=at(2000))), **world(1))
+    assert size_at(given_up, 2800) == 1
+    assert size_at(given_up, 3000) == 2
+
+
+def test_a_pod_without_a_node_is_given_up_at_a_restart():
     pods = (HEAD, WORKER, ENGINE, extra_pod(0), extra_pod(1, scheduled=False, ready=False, problem="no node"))
     waiting = replace(running(2), summary=measured(0.6, 0.6, 2), pods=pods)
-    assert decide(waiting).status.rollout_scaling.extra_pods == 2
-    assert decide(replace(waiting, now=at(1000))).status.rollout_scaling.extra_pods == 1
     failed = after(replace(waiting, **ended("Failed", cause="Crashed")))
     assert decide(failed).status.rollout_scaling.extra_pods == 1
 

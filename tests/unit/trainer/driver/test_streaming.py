@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 from ray.exceptions import RayActorError
 
+from nrl_api.errors import UserError
 from nrl_api.storage.records import CheckpointManifest
 from nrl_trainer.actors.engine_worker import EngineReport
 from nrl_trainer.checkpointing.train_state import TrainState
@@ -187,3 +188,46 @@ def test_positions_that_were_passed_over_come_first_also_after_a_resume():
     assert PositionOrder(12, order.passed_over).upcoming(5) == [10, 12, 13, 15, 16]
     order.remove([10, 13])
     assert order.upcoming(2) == [12, 15]
+
+
+class FailuresEndFirst(SimulatedEngine):
+    """Each batch is one group. That of a request's first row ends at once."""
+
+    def exchange(self, new_batches, *_):
+        for batch_id, requests in new_batches.items():
+            self._ticks_left[batch_id] = 1 if requests[0].group == 0 else 5
+            completion = Completion([5], [-1.0], weight_version=self._world.version)
+            self._completions[batch_id] = [completion] * len(requests)
+        self._ticks_left = {batch_id: ticks - 1 for batch_id, ticks in self._ticks_left.items() if ticks}
+        return EngineReport({key: self._completions.pop(key) for key, left in self._ticks_left.items() if not left}, 0)
+
+
+def applies_where_the_row_says(completions, applies):
+    return [1.0 if does_apply else None for does_apply in applies]
+
+
+@pytest.mark.usefixtures("simulated_calls")
+@pytest.mark.parametrize("failing_rows_of_three", [1, 2])
+def test_errors_count_as_a_share_of_the_prompts_and_not_of_the_groups_that_end_first(
+    tmp_path, project, failing_rows_of_three
+):
+    rows = [{"prompt": f"{number}?", "applies": number % 3 >= failing_rows_of_three} for number in range(99)]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    world = World(random.Random(0))
+    world.router.set_engines([FailuresEndFirst(world)])
+    driver = Driver(
+        tmp_path / "run",
+        project,
+        router=world.router,
+        data={"train": {"path": str(tmp_path / "rows.jsonl")}, "shuffle": False},
+        rewards=[{"name": f"{__name__}:applies_where_the_row_says"}],
+        training={"steps": 4, "batchSize": 3},
+        rollout={"maxStaleness": 2},
+    )
+    if failing_rows_of_three == 2:
+        with pytest.raises(UserError, match="only 2 of 6 completions"):
+            driver.train()
+    else:
+        driver.train()
+        assert driver.run.step == 4
+        assert driver.run.state.cursor == 15  # The first round had only errors.

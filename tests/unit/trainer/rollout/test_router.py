@@ -151,3 +151,15 @@ def test_the_driver_finds_a_failure_that_only_an_episode_worker_has_met():
     assert episode_router.engines == []
     with pytest.raises(RayActorError):
         EngineRouter([worker]).check_engines()
+
+
+def test_a_group_that_is_pinned_to_a_lost_engine_goes_to_another():
+    first, second, lost = new_worker(), new_worker(), new_worker()
+    router = EngineRouter([first, second, lost], replaceable=True)
+    router.remove_engine(lost)
+    router.pin_group(0, second)
+    router.pin_group(2, lost)
+    router.submit([[Request([1], seed=0, group=0)], [Request([1], seed=2, group=2)]])
+    router.flush()
+    assert [request.group for request in second.engine_loop.engine.added[0]] == [0]
+    assert [request.group for request in first.engine_loop.engine.added[0]] == [2]

@@ -91,8 +91,8 @@ class EpisodeHost:
         if self._router and orders.engines is not None:
             self._router.set_engines(orders.engines)
         if self._router:
-            for group, engine_index in orders.engine_of_group.items():
-                self._router.pin_group(group, engine_index)
+            for group, engine in orders.engine_of_group.items():
+                self._router.pin_group(group, engine)
         for episode_id, completion in orders.completions.items():
             self._runners[episode_id].deliver(completion)
         for episode_id, task in orders.tasks.items():

@@ -61,7 +61,7 @@ class WorkerOrders:
     tasks: dict[int, EpisodeTask] = field(default_factory=dict)
     completions: dict[int, Completion] = field(default_factory=dict)  # Only in lockstep.
     engines: list[Handle[Any]] | None = None  # All that it may call from now on, if they have changed.
-    engine_of_group: dict[int, int] = field(default_factory=dict)  # For the new tasks, as indices into the engines.
+    engine_of_group: dict[int, Handle[Any]] = field(default_factory=dict)  # For the new tasks.
 
     def __bool__(self) -> bool:
         return bool(self.tasks or self.completions) or self.engines is not None

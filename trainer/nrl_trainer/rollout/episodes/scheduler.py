@@ -158,7 +158,7 @@ class EpisodeScheduler:
             if engines:
                 engine = _engine_for(episode, engines, engine_loads)
                 engine_loads[engine] += 1
-                state.orders.engine_of_group[episode.task.group] = engines.index(engine)
+                state.orders.engine_of_group[episode.task.group] = engine
         self._unplaced.clear()
 
     def _will_have_news(self, state: _WorkerState) -> bool:
