@@ -61,4 +61,4 @@ def _milliseconds(episode):
 
 
 def _report(task, facts):
-    print(f"report {task}: {json.dumps(facts)}", flush=True)
+    print(f"report {task}: {json.dumps(facts)}\n", end="", flush=True)  # One write, which no other thread splits.

@@ -147,7 +147,9 @@ def test_lost_pods_change_no_reward_and_no_sandbox_outlives_its_run(new_sandbox_
     with without_the_operator():
         run.destroy(run.pod("sandbox"))
         finished = len(directory.metrics())
-        until("steps without the operator", lambda: len(directory.metrics()) >= finished + 3)
+        until(
+            "steps without the operator", lambda: len(directory.metrics()) >= finished + 3, 200
+        )  # Lockstep waits 90 s.
     until("a full pool", lambda: len(ready_sandboxes(run)) == POOL["size"])
 
     run.nrl("stop", run.name)

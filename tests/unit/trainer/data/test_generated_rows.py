@@ -133,7 +133,8 @@ def test_a_bases_function_is_not_taken_for_a_path(nrl, tmp_path):
 @pytest.mark.slow
 def test_the_verb_data_shows_tasks_and_generated_rows(nrl, project):
     file = EXAMPLES["environments/mixture.yaml"]
-    settings = (f"model.name={project / 'model'}", "data.mixture[0].rows=5", "data.mixture[1].rows=5")
+    settings = [f"model.name={project / 'model'}", "rollout.maxNewTokens=8"]
+    settings += ["data.mixture[0].rows=5", "data.mixture[1].rows=5"]
     code, output, errors = nrl("data", "-f", file, *(f"--set={setting}" for setting in settings))
     assert code == 0, errors
     assert "Task 0" in output

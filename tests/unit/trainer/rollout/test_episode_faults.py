@@ -20,7 +20,7 @@ import requests
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_trainer.infrastructure import InfrastructureFault
-from nrl_trainer.rollout.episodes import runner
+from nrl_trainer.rollout.episodes import lockstep, runner
 from nrl_trainer.sandboxes.protocol import CommandResult
 from tests.support.trainer.workflow_bench import END, ON_GPUS, WorkflowBench, call
 
@@ -111,6 +111,19 @@ def test_lost_sandboxes_change_no_episode_and_are_counted(solve, hardware):
     assert undisturbed.num_replays == 0
     assert disturbed.num_replays == pool.num_lost > 0
     assert len(disturbed_engines.requests) == len(engines.requests)
+
+
+def test_in_lockstep_a_pool_that_stays_short_of_a_sandbox_does_not_stall_the_run(monkeypatch, caplog):
+    monkeypatch.setattr(lockstep, "_SANDBOX_WAIT_SECONDS", 0.3)
+    deadline = time.monotonic() + 30
+
+    def require_time_left():
+        assert time.monotonic() < deadline
+
+    bench = WorkflowBench(with_shell, shell_then_answer, changes=WITH_SANDBOXES, sandboxes=EchoPool(size=1))
+    progress = finish(bench, require_time_left, rows=2, size=3)
+    assert [len(group.episodes) for group in progress.groups] == [3, 3]
+    assert caplog.text.count("Sandboxes are lacking") == 1
 
 
 def test_sandboxes_that_stay_lost_end_the_attempt_as_a_fault_of_the_infrastructure():

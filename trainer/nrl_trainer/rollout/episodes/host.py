@@ -41,6 +41,7 @@ class EpisodeHost:
         self._submissions: dict[int, int] = {}  # By the id of each episode that waits for an engine.
         self._orders: deque[WorkerOrders] = deque()
         self._report = WorkerReport()
+        self._without_sandbox: frozenset[int] = frozenset()
         self._report_changed = threading.Condition()
         self._crash: BaseException | None = None
         self._is_closed = False
@@ -57,6 +58,7 @@ class EpisodeHost:
             if self._crash:
                 raise self._crash
             report = self._report
+            report.without_sandbox = self._without_sandbox
             self._report = WorkerReport()
         return report
 
@@ -101,6 +103,7 @@ class EpisodeHost:
     def _poll_episodes(self) -> None:
         """Passes on what the episodes have asked for or returned."""
         news = WorkerReport()
+        without_sandbox = set()
         for episode_id, runner in list(self._runners.items()):
             if runner.request:
                 continue
@@ -116,7 +119,10 @@ class EpisodeHost:
                 news.requests[episode_id] = runner.request
             elif runner.is_timed:
                 news.is_running_workflows = True
+            else:
+                without_sandbox.add(episode_id)
         with self._report_changed:
+            self._without_sandbox = frozenset(without_sandbox)
             self._report.results |= news.results
             self._report.requests |= news.requests
             self._report.is_running_workflows |= news.is_running_workflows

@@ -1,17 +1,22 @@
 """Has all episodes take each turn together, so that no completion depends on timing.
 
 The last bits of a completion depend on what it is batched with. So a turn is generated only once every running episode
-has asked for it, and in one order.
+has asked for it, and in one order. Only a pool that stays short of sandboxes ends that: the episodes that hold them
+would otherwise wait for ever for one that has none.
 """
 
-from collections.abc import Sequence
+import logging
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 
 from nrl_trainer.rollout.router import EngineRouter
 from nrl_trainer.samples import Completion, Request
 
+log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
+_SANDBOX_WAIT_SECONDS = 90  # Enough to replace a lost pod.
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Lockstep:
         self._turn: _Turn | None = None
         # An episode whose worker is lost asks the same again, and then catches up without changing any batch.
         self._generated: dict[int, list[tuple[Request, Completion]]] = {}
+        self._lacks_sandboxes_since: float | None = None
+        self._waits_for_sandboxes = True
 
     @property
     def is_generating(self) -> bool:
@@ -52,11 +59,18 @@ class Lockstep:
     def forget(self, episode_id: int) -> None:
         self._generated.pop(episode_id, None)
 
-    def begin_turn_if_ready(self, episode_ids: Sequence[int]) -> None:
+    def begin_turn_if_ready(self, episode_ids: Sequence[int], without_sandbox: Collection[int]) -> None:
         """Submits a turn if none is under way and all of the episodes have asked for one."""
-        if self._turn or not episode_ids or not all(map(self.is_waiting, episode_ids)):
+        if self._turn:
             return
-        requests = {episode_id: self._requests[episode_id] for episode_id in episode_ids}
+        absent = [episode_id for episode_id in episode_ids if not self.is_waiting(episode_id)]
+        if len(absent) == len(episode_ids) or any(episode_id not in without_sandbox for episode_id in absent):
+            self._lacks_sandboxes_since = None
+            return
+        if absent and not self._has_given_up_on_sandboxes():
+            return
+        self._lacks_sandboxes_since = None
+        requests = {episode_id: self._requests[episode_id] for episode_id in episode_ids if self.is_waiting(episode_id)}
         groups = [list(group) for _, group in groupby(requests.values(), lambda request: request.group)]
         self._turn = _Turn(self._router.submit(groups), requests)
 
@@ -76,3 +90,11 @@ class Lockstep:
                 del self._requests[episode_id]
                 completions[episode_id] = completion
         return completions, True
+
+    def _has_given_up_on_sandboxes(self) -> bool:
+        """Whether turns go without the episodes that lack a sandbox, as they do for good after one long wait."""
+        self._lacks_sandboxes_since = self._lacks_sandboxes_since or time.monotonic()
+        if self._waits_for_sandboxes and time.monotonic() - self._lacks_sandboxes_since > _SANDBOX_WAIT_SECONDS:
+            self._waits_for_sandboxes = False
+            log.warning("Sandboxes are lacking. The run goes on with those that it has, and may not repeat bit for bit")
+        return not self._waits_for_sandboxes

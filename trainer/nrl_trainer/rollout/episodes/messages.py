@@ -73,5 +73,6 @@ class WorkerReport:
 
     results: dict[int, EpisodeResult] = field(default_factory=dict)
     requests: dict[int, Request] = field(default_factory=dict)  # Only in lockstep.
+    without_sandbox: frozenset[int] = frozenset()  # The episodes that wait for one at this moment.
     has_lost_engine: bool = False  # If so, it must be told again which engines there are.
     is_running_workflows: bool = False  # That counts as progress, since the user's code has a time-out of its own.

@@ -33,6 +33,7 @@ class _WorkerState:
     episode_ids: set[int] = field(default_factory=set)
     orders: WorkerOrders = field(default_factory=WorkerOrders)  # Those that it has yet to get.
     engines: list[Handle[Any]] | None = None  # Those that it has been told of.
+    without_sandbox: frozenset[int] = frozenset()  # As of its last report.
 
 
 class EpisodeScheduler:
@@ -170,7 +171,8 @@ class EpisodeScheduler:
         """Waits a moment for the engines or the workers, and returns whether the run has advanced."""
         if self._lockstep:
             by_position = sorted(self._running, key=lambda episode_id: self._running[episode_id].position)
-            self._lockstep.begin_turn_if_ready(by_position)
+            without_sandbox = {episode_id for state in self._workers.values() for episode_id in state.without_sandbox}
+            self._lockstep.begin_turn_if_ready(by_position, without_sandbox)
             if self._lockstep.is_generating:
                 completions, advanced = self._lockstep.poll()
                 for episode_id, completion in completions.items():
@@ -183,6 +185,7 @@ class EpisodeScheduler:
         return advanced
 
     def _take_report(self, worker: PooledWorker, report: WorkerReport) -> None:
+        self._workers[worker].without_sandbox = report.without_sandbox
         if report.has_lost_engine:
             self._workers[worker].engines = None
         for episode_id, request in report.requests.items():
