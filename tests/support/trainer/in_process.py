@@ -95,7 +95,7 @@ def _without_ray():
         "nrl_trainer.devices.keep_freed_memory": lambda: None,
     }
     placing = {
-        "connected": lambda *_: nullcontext(),
+        "connected": lambda _, actor_variables: mock.patch.dict(os.environ, actor_variables),
         "fill_pods": lambda *arguments, **_: [_placed(*arguments)],
         "colocate": lambda *arguments, **_: [_placed(*arguments)],
         "slots": lambda *_, **__: [placement.Slot("node", "127.0.0.1", 0, 0, 1)],
