@@ -12,7 +12,13 @@ from nrl_trainer.rollout.environments.venvs import LIBRARIES
 from tests.support.example_launching import samples
 
 WHEELS = f"{PROJECT}/wheels"
-SLOWLY = {"name": "SECONDS_A_STEP", "value": "3"}  # So that the run still lasts when its server is deleted.
+GRADERS = """
+import time
+
+def vowels(completions):
+    time.sleep(3)  # So that the run still lasts when its server is deleted.
+    return [sum(letter in "aeiou" for letter in messages[0]["content"]) / 8 for messages in completions]
+"""
 
 
 def provide_wheels():
@@ -32,7 +38,7 @@ def provide_wheels():
 def test_an_environment_trains_and_outlasts_the_loss_of_its_pod(new_run, tmp_path):
     provide_wheels()
     shutil.copy(CHECKOUT / "examples/environments/guessing_game.py", tmp_path)
-    shutil.copy(WORKSPACE / PROJECT / "graders.py", tmp_path)
+    (tmp_path / "graders.py").write_text(GRADERS)
     index = [{"name": "PIP_NO_INDEX", "value": "1"}, {"name": "PIP_FIND_LINKS", "value": f"/workspace/{WHEELS}"}]
     game = new_run(
         "environment",
@@ -41,7 +47,7 @@ def test_an_environment_trains_and_outlasts_the_loss_of_its_pod(new_run, tmp_pat
         rewards=[{"name": "graders:vowels"}],
         training={"steps": 8},
         cluster={"episodes": {"cpu": "100m"}},
-        env=[*index, SLOWLY],
+        env=index,
     )
     game.nrl("launch", "-f", game.file)
     game.wait("step 1", lambda status: status.get("progress", {}).get("step", 0) >= 1, seconds=800)
