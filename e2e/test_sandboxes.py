@@ -252,7 +252,7 @@ def test_kueue_and_a_quota_count_the_sandboxes(new_sandbox_run):
         kubectl("patch", "resourceflavor/team", "--type=merge", f"--patch={json.dumps(flavor)}")
         run = new_sandbox_run("queued", sandbox={"cpu": "100m"}, queue="team").apply()
         run.wait("the queue's refusal", lambda status: "insufficient quota for cpu" in status.get("message", ""))
-        assert run.objects("pods") == []
+        until("the preflight's pod to go, and no other to come", lambda: not run.objects("pods"))
 
         addons.apply(quota | {"spec": {"hard": {"count/pods": 5}}})
         try:
