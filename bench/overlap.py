@@ -16,18 +16,24 @@ _STALENESS = 4
 _TURNS = 4
 _TOOL_SECONDS = 0.2
 _SLOW_TOOL_SECONDS = 50 * _TOOL_SECONDS
-_SLOW_SHARE = 0.02
+_SLOW_SHARE = 0.08  # Of the calls of one turn.
+_SLOW_TURN = 1
 _WARM_UP_STEPS = _STALENESS + 1  # The first steps of a stream all begin at once.
 _TIMED_STEPS = 20
 _FINAL_STEPS = 5  # A final reward is the mean of so many.
 
 
 def call_tools(episode: Session) -> float:
-    """A workflow whose every turn waits for a tool, which at random is slow."""
+    """A workflow whose every turn waits for a tool, which in one of the turns is slow at random.
+
+    On CPUs, a run without staleness takes each turn in lockstep. Slow calls in several turns would cost it more than
+    they do on GPUs, and flatter the comparison.
+    """
     rng = random.Random()
     for turn in range(_TURNS):
         episode.chat("The tool has ended." if turn else None)
-        time.sleep(_SLOW_TOOL_SECONDS if rng.random() < _SLOW_SHARE else _TOOL_SECONDS)
+        is_slow = turn == _SLOW_TURN and rng.random() < _SLOW_SHARE
+        time.sleep(_SLOW_TOOL_SECONDS if is_slow else _TOOL_SECONDS)
     return rng.random()
 
 

@@ -72,8 +72,22 @@ def test_a_resumed_run_is_the_same_bit_for_bit(folder, finished):
     assert episodes(resumed, 6) == episodes(finished, 6)
 
 
+SLOW_LEARNING = """
+import functools, time
+from nrl_trainer.algorithms.advantages import group_normalized
+
+@functools.wraps(group_normalized)
+def advantage(**arguments):
+    time.sleep(5)
+    return group_normalized(**arguments)
+"""
+
+
 def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns(folder):
-    settings = ("rollout.maxStaleness=1", "cluster.rollout={replicas: 1}", "training.steps=3")
+    """The last step's episodes have the older weights only if they ran during the step before, which is made long."""
+    (folder / "slow_learning.py").write_text(SLOW_LEARNING)
+    settings = ["rollout.maxStaleness=1", "cluster.rollout={replicas: 1}", "training.steps=3"]
+    settings.append("algorithm.advantage=slow_learning:advantage")
     directory = train(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
     rows = directory.metrics()
     assert [row["staleness"] for row in rows] == [0, 1, 1]
