@@ -5123,6 +5123,9 @@ spec:
             - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxStoredSize
+            - rule: '!((self.?rollout.?weightSync.?delta.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.weightSync.delta
             - rule: '!((self.?cluster.?rollout.?maxReplicas.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rollout.maxReplicas

@@ -51,7 +51,7 @@ class WeightSync(Strict):
         description="The size of the buckets in which weights are sent. It grows to the model's largest weight if "
         "that is more.",
     )
-    delta: bool | None = Field(
+    delta: Annotated[bool | None, ReadBy.TRAINER] = Field(
         default=None,
         description="Whether only the weights that have changed are sent to `cluster.rollout`. By default they are if "
         "a trial finds that quicker.",

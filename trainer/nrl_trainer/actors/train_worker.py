@@ -191,7 +191,7 @@ class TrainWorker(Worker):
     def share_bucket(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
         return self._sender.share(index, readers)
 
-    def write_bucket(self, index: int, file: Path, as_patch: bool) -> None:
+    def write_bucket(self, index: int, file: Path, as_patch: bool = False) -> None:
         self._sender.write(index, file, as_patch)
 
     def discard_bucket(self, file: Path) -> None:

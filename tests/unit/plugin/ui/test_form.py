@@ -51,6 +51,7 @@ def unfolded_states(folder):
         {"algorithm": {"importanceSampling": "icepop"}},
         {"algorithm": {"importanceSampling": "dppo"}},
         {"entrypoint": ["a"]},
+        {"cluster": {"rollout": {}}},
     )
     return [FormState(everything | {"spec": spec}, folder) for spec in specs]
 

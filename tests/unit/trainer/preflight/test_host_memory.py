@@ -27,6 +27,7 @@ CONFIG = AutoConfig.for_model(
 SHAPE = ModelShape.of(build_meta_model(CONFIG), 1536)
 NODE = {"cluster": {"trainer": {"gpus": 8}}}
 DISAGGREGATED = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
+WHOLE_SYNC = {"rollout": {"weightSync": {"delta": False}}}
 
 
 def pods(base=NODE, shape=SHAPE, judge=0, **changes):
@@ -48,8 +49,9 @@ def check(memory):
         (NODE, {"algorithm": {"name": "ppo", "kl": {"coefficient": 0}}}, 24),
         (NODE, {"checkpoints": {"background": False}}, 12),
         (NODE, {"model": {"lora": {"rank": 8}}}, 2),
-        (DISAGGREGATED, {}, 12),
-        (DISAGGREGATED, {"checkpoints": {"background": False}}, 0),
+        (DISAGGREGATED, {}, 14),
+        (DISAGGREGATED, WHOLE_SYNC, 12),
+        (DISAGGREGATED, WHOLE_SYNC | {"checkpoints": {"background": False}}, 0),
         (DISAGGREGATED, {"model": {"lora": {"rank": 8}}}, 0),
     ],
 )
@@ -70,7 +72,8 @@ def test_each_worker_of_vllm_keeps_two_adapters_and_no_base_weights():
 
 def test_engines_count_in_the_pods_that_have_them():
     engines = 8 * host_footprint.engine_need(spec(NODE), SHAPE).likely
-    assert pods(NODE)["trainer"].likely - pods(DISAGGREGATED)["trainer"].likely == pytest.approx(engines)
+    without_engines = pods(DISAGGREGATED, **WHOLE_SYNC)["trainer"]
+    assert pods(NODE)["trainer"].likely - without_engines.likely == pytest.approx(engines)
     assert engines < pods(DISAGGREGATED)["rollout"].likely < engines + GIB
 
 
