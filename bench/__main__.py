@@ -11,6 +11,7 @@ RESULTS = Path(__file__).with_name("results.json")
 # Each is imported only if it runs, so that this process takes no memory or time from the others.
 BENCHMARKS = {
     "crowd": "crowd:measure",
+    "crowd5000": "crowd:five_thousand",
     "reporter": "reporter:measure",
     "step": "training:step",
     "gsm8k": "training:gsm8k",

@@ -1,4 +1,4 @@
-"""Measures the operator with 1,000 runs, on the real API server. KubeRay is stopped, and the pods are simulated."""
+"""Measures the operator with thousands of runs, on the real API server. KubeRay is stopped, and pods are simulated."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from ipaddress import ip_network
 from statistics import quantiles
 
@@ -15,6 +16,7 @@ from bench import cluster, heads
 from bench.measurement import Measurement
 from e2e.cluster import addons, lifecycle
 from e2e.cluster.control_plane import CONTROL
+from e2e.cluster.nodes import NODES
 from e2e.cluster.shell import KUBECONFIG, background, kubectl, run, until
 from nrl_api import names
 from nrl_api.schema.base import Json
@@ -25,6 +27,7 @@ from nrl_operator.manifests.jobs import job_id
 
 _FEW = 100
 _MANY = 1000
+_MOST = 5000
 _CLIENTS = 4
 _REST_SECONDS = 60
 _WATCH_SECONDS = 120
@@ -42,17 +45,11 @@ _WRITTEN_RESOURCES = (
 
 
 def measure() -> Iterator[Measurement]:
-    if lifecycle.running():
-        sys.exit("error: crowd fills a cluster of its own, which would take minutes to empty; run make cluster-down")
-    with cluster.up():
-        _stop_kuberay()
-        addons.apply(addons.namespace(_NAMESPACE))
-        _time_apply(_FEW)  # The API server compiles a kind's rules at its first object.
-        _empty_namespace()
+    with _own_cluster():
         few_seconds = _time_apply(_FEW)
         _empty_namespace()
         many_seconds = _time_apply(_MANY)
-        yield Measurement("1,000 runs get their objects", "s", [many_seconds], at_most=60)
+        yield Measurement("1,000 runs get their objects", "s", [many_seconds], at_most=45)
         yield Measurement(
             "The time for each of 1,000 runs",
             "ms",
@@ -65,6 +62,37 @@ def measure() -> Iterator[Measurement]:
         yield Measurement("The operator's peak memory", "MB", [_peak_megabytes()], at_most=300)
         yield Measurement("A restart, until each run has been looked at", "s", [_time_restart()], at_most=15)
         yield from _measure_running()
+
+
+def five_thousand() -> Iterator[Measurement]:
+    with _own_cluster():
+        many_seconds = _time_apply(_MANY)
+        _empty_namespace()
+        most_seconds = _time_apply(_MOST)
+        yield Measurement(
+            "The time for each of 5,000 runs",
+            "ms",
+            ours=[1000 * most_seconds / _MOST],
+            peer="with 1,000",
+            theirs=[1000 * many_seconds / _MANY],
+            at_most=1,
+        )
+        yield Measurement("The operator's peak memory with 5,000 runs", "MB", [_peak_megabytes()])
+
+
+@contextmanager
+def _own_cluster() -> Iterator[None]:
+    """Brings up a cluster in which only the control plane and our operator react to runs."""
+    if lifecycle.running():
+        sys.exit("error: crowd fills a cluster of its own, which would take minutes to empty; run make cluster-down")
+    with cluster.up():
+        _stop_kuberay()
+        for node in NODES:
+            node.pause_network_policies()  # On a real cluster, that work is done on the nodes' own cores.
+        addons.apply(addons.namespace(_NAMESPACE))
+        _time_apply(_FEW)  # The API server compiles a kind's rules at its first object.
+        _empty_namespace()
+        yield
 
 
 def _stop_kuberay() -> None:

@@ -4,4 +4,4 @@ description: Reinforcement-learning post-training of language models on Kubernet
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-kubeVersion: ">=1.29.0-0"
+kubeVersion: ">=1.30.0-0"

@@ -11,7 +11,8 @@ images:
   pullSecrets: []
 
 crds:
-  # Whether to install the CRDs. `helm uninstall` leaves them, and with them all RLRuns and RLProfiles.
+  # Whether to install the CRDs and the admission policy that checks RLRuns. Otherwise apply the files in crds/.
+  # `helm uninstall` leaves them, and with them all RLRuns and RLProfiles.
   install: true
 
 # The namespaces with runs. The operator gets its rights only in those, and may otherwise only read RLProfiles and nodes.

@@ -1,15 +1,16 @@
 """Writes the CRDs and their references from the models, and the troubleshooting page: `make generate`."""
 
 import json
-from itertools import product
+from collections.abc import Iterable
+from itertools import filterfalse, product
 from pathlib import Path
 
-from nrl_api import names, porting_page
+from nrl_api import admission_policy, names, porting_page
 from nrl_api.protocol.known_faults import KNOWN_FAULTS, KnownFault
 from nrl_api.rlprofile import RLProfile
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi, yaml_text
-from nrl_api.schema.base import Document, Json
+from nrl_api.schema.base import CelRule, Document, Json
 from nrl_api.schema.string_types import RUN_NAME, RUN_NAME_LENGTH
 from nrl_api.spec.from_run import CHECKPOINT_SELECTOR
 from nrl_api.spec.mutability import transition_rules
@@ -44,15 +45,25 @@ def crd() -> Json:
         "default": {"observedGeneration": -1},  # Or kstatus would take a run that nobody has seen for healthy.
     }
     scale = {"specReplicasPath": ".spec.cluster.rollout.replicas", "statusReplicasPath": ".status.rolloutPods"}
-    transitions = [
-        {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in transition_rules(Spec)
-    ]
+    root["x-kubernetes-validations"] = _crd_validations(transition_rules(Spec))
+    root["properties"]["spec"]["x-kubernetes-validations"] = _crd_validations(Spec.rules)
     version = {
         "subresources": {"status": {}, "scale": scale},
         "additionalPrinterColumns": _COLUMNS,
-        "schema": {"openAPIV3Schema": root | {"x-kubernetes-validations": transitions}},
+        "schema": {"openAPIV3Schema": root},
     }
     return _definition(names.KIND, names.PLURAL, "Namespaced", version)
+
+
+def _crd_validations(rules: Iterable[CelRule]) -> list[Json]:
+    return [openapi.validation(rule) for rule in rules if admission_policy.must_be_in_crd(rule)]
+
+
+def run_manifests() -> list[Json]:
+    """Returns all that defines RLRun: the CRD, and the admission policy with the rules that the CRD leaves out."""
+    spec_rules = list(filterfalse(admission_policy.must_be_in_crd, Spec.rules))
+    transitions = list(filterfalse(admission_policy.must_be_in_crd, transition_rules(Spec)))
+    return [crd(), admission_policy.policy(spec_rules, transitions), admission_policy.binding()]
 
 
 def _shorten_repeated_sections(spec: Json) -> None:
@@ -188,7 +199,7 @@ other ways in which an attempt ends.
 
 def files() -> dict[Path, str]:
     """Returns the contents of each generated file, by its path in the repository."""
-    runs = f"# {_NOTICE}\n{yaml_text.dump(crd())}"
+    runs = f"# {_NOTICE}\n{yaml_text.dump(*run_manifests())}"
     profiles = f"# {_NOTICE}\n{yaml_text.dump(profile_crd())}"
     # The chart has the CRDs as a template, since Helm never upgrades its crds/ folder.
     chart_template = "{{- if .Values.crds.install }}\n" + f"{runs}---\n{profiles}" + "{{- end }}\n"

@@ -3,8 +3,11 @@
 import json
 import shlex
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from e2e.cluster import cgroups, tools
 from e2e.cluster.control_plane import ADDRESS, ADMIN, BRIDGE, CONTROL, PKI, SERVICES
@@ -94,6 +97,13 @@ until [ -e wired ]; do sleep 0.1; done
         """Kills the node. Its link goes first, or the kernel would tell every peer that its connection has closed."""
         succeeds(*CONTROL.enter("net"), "ip", "link", "delete", self.machine.name)  # A dead node has none.
         self.machine.stop()
+
+    def pause_network_policies(self) -> None:
+        """Freezes the node's kube-router for good, so that no change of a policy or a pod gives it work."""
+        for process in psutil.Process(self.machine.pid()).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.cmdline()[:1] == [str(tools.kube_router())]:
+                    process.suspend()
 
     def has_image(self, image: str) -> bool:
         return image in self._ctr("images", "list", "--quiet").split()

@@ -16,6 +16,7 @@ from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, UID_LABEL
 Object = dict[str, Any]  # A Kubernetes object, as JSON.
 POLL_SECONDS = 1.0
 RECONNECT_SECONDS = 300  # How long a command that follows or downloads tries again after a lost connection.
+_OWN_POLICY_DENIED = f": ValidatingAdmissionPolicy '{RESOURCE}' with binding '{RESOURCE}' denied request: "
 
 
 class KubectlError(UserError):
@@ -140,7 +141,7 @@ def pods_selector(run: Object) -> str:
 def _explain_failure(stderr: str) -> str:
     # Lines such as "E1225 10:00:00.000 …" are kubectl's log of its own retries.
     lines = [line for line in stderr.splitlines() if not re.match(r"[EWI]\d{4} ", line)]
-    text = one_line(" ".join(lines))
+    text = one_line(" ".join(lines).replace(_OWN_POLICY_DENIED, ""))
     if re.search(r'resource type "rl(runs|profiles)|no matches for kind "RLRun"', text):
         return "this cluster has no RLRun resource; install nrl's Helm chart, or choose a cluster with --context"
     if re.search(r"connection to the server|Unable to connect|connection refused", text):

@@ -18,7 +18,7 @@ from nrl_api.schema.versions import major_minor
 from nrl_operator.manifests.inputs import Site
 
 _INSTALL_CHART = "install nrl's Helm chart, or choose a cluster with --context"
-_MIN_KUBERNETES = (1, 29)
+_MIN_KUBERNETES = (1, 30)
 _MIN_KUBERAY = (1, 5)
 
 

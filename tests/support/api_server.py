@@ -10,12 +10,20 @@ import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
+import yaml
+
 from e2e.cluster.shell import TOOLS, background, run, until
 from e2e.cluster.tools import from_conda
+from tests.support.common import CHECKOUT, manifest
 
-VERSION = "1.29.4"
-_PREFIX = "oldest-server"
+VERSION = "1.30.3"
+_PREFIX = f"oldest-server-{VERSION}"
 _PROGRAMS = TOOLS / _PREFIX / "bin"
+_PLURALS = {
+    "CustomResourceDefinition": "customresourcedefinitions",
+    "ValidatingAdmissionPolicy": "validatingadmissionpolicies",
+    "ValidatingAdmissionPolicyBinding": "validatingadmissionpolicybindings",
+}
 
 
 class Refused(Exception):
@@ -43,6 +51,23 @@ class ApiServer:
                 return response.read()
         except urllib.error.HTTPError as error:
             raise Refused(error.read().decode()) from None
+
+    def refusal(self, path, document):
+        """Returns why the server would not create the document, or an empty string."""
+        try:
+            self.request(f"{path}?dryRun=All&fieldValidation=Strict", document)
+        except Refused as error:
+            return str(error)
+        return ""
+
+    def install_crds(self):
+        """Creates all that is in crds/, and waits until it has taken effect."""
+        for file in CHECKOUT.glob("crds/*.yaml"):
+            for document in yaml.load_all(file.read_text(), yaml.CSafeLoader):
+                self.request(f"/apis/{document['apiVersion']}/{_PLURALS[document['kind']]}", document)
+        until("the profiles to be served", lambda: self.serves("/apis/nrl.dev/v1alpha1/rlprofiles"))
+        runs = "/apis/nrl.dev/v1alpha1/namespaces/default/rlruns"
+        until("the admission policy", lambda: "required without entrypoint" in self.refusal(runs, manifest(model=None)))
 
     def kubeconfig(self):
         cluster = {"server": f"https://127.0.0.1:{self._port}", "certificate-authority": str(self._certificate)}

@@ -4979,26 +4979,6 @@ spec:
                 default: false
                 description: True saves a checkpoint and frees the pods; false resumes.
             x-kubernetes-validations:
-            - rule: self.training.backend != 'megatron' || self.training.parallelism.context == 1 || (self.cluster.trainer.gpus
-                > 0 && self.model.dtype != 'float32')
-              message: with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp
-              fieldPath: .training.parallelism.context
-            - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.tensor
-                * self.training.parallelism.pipeline * self.training.parallelism.context) == 0'
-              message: tensor × pipeline × context must divide the trainer's GPUs
-              fieldPath: .training.parallelism
-            - rule: self.cluster.trainer.gpus % (self.training.parallelism.tensor) == 0
-              message: tensor must divide the GPUs of a trainer pod
-              fieldPath: .training.parallelism
-            - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.expert
-                * self.training.parallelism.pipeline) == 0'
-              message: expert × pipeline must divide the trainer's GPUs
-              fieldPath: .training.parallelism
-            - rule: 'has(self.entrypoint) || !has(self.algorithm.groupSize) || self.training.batchSize * self.algorithm.groupSize
-                * (self.training.parallelism.tensor * self.training.parallelism.pipeline * self.training.parallelism.context)
-                >= self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)'
-              message: batchSize × groupSize must be at least the number of data-parallel ranks
-              fieldPath: .training.batchSize
             - rule: '(has(self.cluster.rollout) ? self.cluster.rollout.gpus : self.cluster.trainer.gpus) % self.rollout.tensorParallel
                 == 0'
               message: must divide the GPUs of a pod
@@ -5013,802 +4993,39 @@ spec:
                 && self.cluster.rollout.gpus > 0)
               message: broadcast needs GPUs of their own on both sides, or none at all
               fieldPath: .rollout.weightSync.method
-            - rule: '!has(self.entrypoint) || self.entrypoint[0] != '''''
-              message: must begin with a command
-              fieldPath: .entrypoint
-            - rule: '!(!(self.?entrypoint.hasValue()) && !(self.?model.hasValue()))'
-              message: required without entrypoint
-              fieldPath: .model
-            - rule: '!((self.?model.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .model
-            - rule: '!((self.?algorithm.?clip.?dual.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.clip.dual
-            - rule: '!((self.?algorithm.?updates.?miniBatchSize.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.updates.miniBatchSize
-            - rule: '!((self.?algorithm.?roundSize.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.roundSize
-            - rule: '!((self.?algorithm.?filterMetric.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.filterMetric
-            - rule: '!((self.?algorithm.?expert.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.expert
-            - rule: '!((self.?algorithm.?importanceSampling.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.importanceSampling
-            - rule: '!((self.?algorithm.?importanceCap.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.importanceCap
-            - rule: '!((self.?algorithm.?teacher.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.teacher
-            - rule: '!((self.?data.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .data
-            - rule: '!((self.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rewards
-            - rule: '!((self.?auxiliaryModels.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .auxiliaryModels
-            - rule: '!((self.?workflow.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .workflow
-            - rule: '!((self.?environment.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .environment
-            - rule: '!((self.?sandbox.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .sandbox
-            - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .warmUp
-            - rule: '!((self.?evaluation.?atStart.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.atStart
-            - rule: '!((self.?evaluation.?atEnd.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.atEnd
-            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.run
-            - rule: '!((self.?buffer.?path.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.path
-            - rule: '!((self.?buffer.?url.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.url
-            - rule: '!((self.?buffer.?urlVariable.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.urlVariable
-            - rule: '!((self.?buffer.?name.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.name
-            - rule: '!((self.?monitors.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .monitors
-            - rule: '!((self.?training.?epochs.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.epochs
-            - rule: '!((self.?training.?schedule.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.schedule
-            - rule: '!((self.?training.?optimizer.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.optimizer
-            - rule: '!((self.?training.?traceSteps.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.traceSteps
-            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.topP
-            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.topK
-            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.stop
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.storeCompletions
-            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.maxStoredSize
-            - rule: '!((self.?rollout.?weightSync.?delta.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.weightSync.delta
             - rule: '!((self.?cluster.?rollout.?maxReplicas.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rollout.maxReplicas
-            - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .cluster.rewards
-            - rule: '!((self.?cluster.?episodes.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .cluster.episodes
-            - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .cluster.auxiliary
-            - rule: '!((self.?checkpoints.?bestCount.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.bestCount
-            - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.best
-            - rule: '!((self.?resumeFrom.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .resumeFrom
-            - rule: '!((self.?resume.?rewind.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .resume.rewind
-            - rule: '!((self.?mode.orValue("train") != "train") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .mode
-            - rule: '!((self.?algorithm.?name.orValue("grpo") != "grpo") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.name
-            - rule: '!((self.?algorithm.?groupSize.orValue(8) != 8) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.groupSize
-            - rule: '!((self.?algorithm.?advantage.orValue("group-normalized") != "group-normalized") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.advantage
-            - rule: '!((self.?algorithm.?loss.orValue("clipped") != "clipped") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.loss
-            - rule: '!((self.?algorithm.?aggregation.orValue("token-mean") != "token-mean") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.aggregation
-            - rule: '!((self.?algorithm.?clip.?low.orValue(0.2) != 0.2) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.clip.low
-            - rule: '!((self.?algorithm.?clip.?high.orValue(0.2) != 0.2) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.clip.high
-            - rule: '!((self.?algorithm.?kl.?coefficient.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.kl.coefficient
-            - rule: '!((self.?algorithm.?kl.?estimator.orValue("k3") != "k3") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.kl.estimator
-            - rule: '!((self.?algorithm.?kl.?inReward.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.kl.inReward
-            - rule: '!((self.?algorithm.?entropyBonus.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.entropyBonus
-            - rule: '!((self.?algorithm.?updates.?passes.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.updates.passes
-            - rule: '!((self.?algorithm.?updates.?miniBatches.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.updates.miniBatches
-            - rule: '!((self.?algorithm.?sampling.orValue("all") != "all") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.sampling
-            - rule: '!((self.?algorithm.?overlongPenalty.?share.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.overlongPenalty.share
-            - rule: '!((self.?algorithm.?overlongPenalty.?factor.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.overlongPenalty.factor
-            - rule: '!((self.?algorithm.?maskCutOff.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.maskCutOff
-            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.everySteps
-            - rule: '!((self.?buffer.?kind.orValue("memory") != "memory") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.kind
-            - rule: '!((self.?training.?backend.orValue("fsdp") != "fsdp") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.backend
-            - rule: '!((self.?training.?steps.orValue(100) != 100) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.steps
-            - rule: '!((self.?training.?batchSize.orValue(16) != 16) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.batchSize
-            - rule: '!((self.?training.?learningRate.orValue(1e-06) != 1e-06) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.learningRate
-            - rule: '!((self.?training.?maxGradNorm.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.maxGradNorm
-            - rule: '!((self.?training.?seed.orValue(0) != 0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.seed
-            - rule: '!((self.?training.?maxTokensPerDevice.orValue(4096) != 4096) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.maxTokensPerDevice
-            - rule: '!((self.?training.?sharePrompts.orValue(true) != true) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.sharePrompts
-            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.routerReplay
-            - rule: '!((self.?training.?freezeRouter.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.freezeRouter
-            - rule: '!((self.?training.?recomputeActivations.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.recomputeActivations
-            - rule: '!((self.?training.?offload.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.offload
-            - rule: '!((self.?training.?parallelism.?tensor.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.parallelism.tensor
-            - rule: '!((self.?training.?parallelism.?pipeline.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.parallelism.pipeline
-            - rule: '!((self.?training.?parallelism.?virtualStages.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.parallelism.virtualStages
-            - rule: '!((self.?training.?parallelism.?context.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.parallelism.context
-            - rule: '!((self.?training.?parallelism.?expert.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.parallelism.expert
-            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.engine
-            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.maxNewTokens
-            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.temperature
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.maxStaleness
-            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.tensorParallel
-            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.weightSync.method
-            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((self.?checkpoints.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.everySteps
-            - rule: '!((self.?checkpoints.?everyMinutes.orValue(30.0) != 30.0) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.everyMinutes
-            - rule: '!((self.?checkpoints.?keep.orValue(3) != 3) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.keep
-            - rule: '!((self.?checkpoints.?keepBest.orValue(true) != true) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.keepBest
-            - rule: '!((self.?checkpoints.?background.orValue(true) != true) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.background
-            - rule: '!((self.?debug.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .debug
-            - rule: '!((self.?framework.hasValue()) && !(self.?entrypoint.hasValue()))'
-              message: needs entrypoint
-              fieldPath: .framework
-            - rule: '!((self.?framework.hasValue()) && (self.?storage.?uri.hasValue()))'
-              message: nemo-rl writes to a file system; use claimName
-              fieldPath: .storage.uri
             - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?framework.hasValue()))'
               message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
               fieldPath: .cluster.rollout
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && ((self.?mode.orValue("") in
-                ["generate"]) || (self.?mode.orValue("") in ["learn"])))'
-              message: generate and learn need an RL algorithm
-              fieldPath: .mode
-            - rule: '!(((!(self.?entrypoint.hasValue()) && (self.?data.hasValue())) && (self.?mode.orValue("") in ["train",
-                "generate"])) && !((self.?data.?train.hasValue()) || (self.?data.?mixture.hasValue())))'
-              message: required, or else data.mixture
-              fieldPath: .data.train
-            - rule: '!((!(self.?entrypoint.hasValue()) && !(self.?data.hasValue())) && !(self.?mode.orValue("") in ["learn"]))'
-              message: required without entrypoint
-              fieldPath: .data
-            - rule: '!((self.?mode.orValue("") in ["learn"]) && ((self.?data.?train.hasValue()) || (self.?data.?mixture.hasValue())))'
-              message: the mode learn takes its rows from the buffer; remove train or mixture
-              fieldPath: .data
-            - rule: '!((self.?mode.orValue("") in ["evaluate"]) && !(self.?data.?eval.hasValue()))'
-              message: required in the mode evaluate
-              fieldPath: .data.eval
-            - rule: '!((self.?data.?eval.hasValue()) && (self.?mode.orValue("") in ["generate"]))'
-              message: the mode generate changes no weights; use evaluate
-              fieldPath: .data.eval
-            - rule: '!((self.?data.?curriculum.hasValue()) && (((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || (self.?mode.orValue("train") != "train")) || ((self.?algorithm.?teacher.hasValue()) || (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.teacher))))))'
-              message: is only for RL in the mode train, and not with a teacher, who has something to teach on every row;
-                remove it
-              fieldPath: .data.curriculum
-            - rule: '!(((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))
-                && !(((self.?rewards.hasValue()) || (self.?workflow.?name.hasValue())) || (self.?environment.hasValue())))
-                && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item,
-                has(item.rewards) || has(item.workflow) || has(item.environment)))) && !(self.?algorithm.?name.orValue("")
-                in ["distill"]))'
-              message: required for RL, unless a workflow or each source gives its own
-              fieldPath: .rewards
-            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && !(((self.?rewards.hasValue())
-                || (self.?workflow.?name.hasValue())) || (self.?environment.hasValue()))) && (self.?data.?eval.hasValue()))
-                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards) || has(item.workflow) || has(item.environment))))'
-              message: required for data.eval, unless a workflow or each set gives its own
-              fieldPath: .rewards
-            - rule: '!((((self.?rewards.hasValue()) && !((self.?mode.orValue("") in ["train", "generate"]) && !(self.?data.?mixture.hasValue()
-                && self.data.mixture.all(item, has(item.rewards))))) && !((self.?data.?eval.hasValue()) && !(self.?data.?eval.hasValue()
-                && self.data.eval.all(item, has(item.rewards))))) && ((self.?data.?mixture.hasValue() && self.data.mixture.all(item,
-                has(item.rewards))) || (self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards)))))'
-              message: would score nothing, since each set has its own in their place; add them to those lists
-              fieldPath: .rewards
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.replyPrefix
-            - rule: '!((self.?rewards.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rewards
-            - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .workflow
-            - rule: '!((self.?environment.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .environment
-            - rule: '!((self.?sandbox.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .sandbox
-            - rule: '!((self.?rollout.?topP.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.topP
-            - rule: '!((self.?rollout.?topK.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.topK
-            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.stop
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.storeCompletions
-            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.maxStoredSize
             - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))'
               message: sft, dpo and reward-model sample no completions; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .training.routerReplay
-            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.engine
-            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.maxNewTokens
-            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.temperature
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.maxStaleness
-            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.tensorParallel
-            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.weightSync.method
-            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]))'
-              message: sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.rewards))))'
-              message: has rewards, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.workflow))))'
-              message: has workflow, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.environment))))'
-              message: has environment, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.teacher))))'
-              message: has teacher, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.mixture
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.rewards))))'
-              message: has rewards, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.workflow))))'
-              message: has workflow, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.environment))))'
-              message: has environment, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.samples))))'
-              message: has samples, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.temperature))))'
-              message: has temperature, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.topP))))'
-              message: has topP, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.topK))))'
-              message: has topK, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.maxNewTokens))))'
-              message: has maxNewTokens, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.passAt))))'
-              message: has passAt, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.passLabel))))'
-              message: has passLabel, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (self.?data.?eval.hasValue()
-                && self.data.eval.exists(item, has(item.passReward))))'
-              message: has passReward, but sft, dpo and reward-model sample no completions; remove it
-              fieldPath: .data.eval
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .data.replyPrefix
-            - rule: '!((self.?rewards.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rewards
-            - rule: '!((self.?workflow.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .workflow
-            - rule: '!((self.?environment.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .environment
-            - rule: '!((self.?sandbox.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .sandbox
-            - rule: '!((self.?rollout.?topP.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.topP
-            - rule: '!((self.?rollout.?topK.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.topK
-            - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.stop
-            - rule: '!((self.?rollout.?quantization.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
-                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?storeCompletions.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.storeCompletions
-            - rule: '!((self.?rollout.?maxStoredSize.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.maxStoredSize
             - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])
                 || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .training.routerReplay
-            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.engine
-            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.maxNewTokens
-            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.temperature
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.maxStaleness
-            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo",
-                "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.tensorParallel
-            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.weightSync.method
-            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && ((self.?algorithm.?name.orValue("")
-                in ["sft", "dpo", "reward-model"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((self.?algorithm.?groupSize.hasValue()) && (self.?mode.orValue("") in ["learn"]))'
-              message: the buffer's writer chose it; remove it
-              fieldPath: .algorithm.groupSize
-            - rule: '!(((self.?mode.orValue("") in ["evaluate"]) && (self.?algorithm.?name.orValue("") in ["dpo"])) && !(((self.?resumeFrom.hasValue())
-                || (self.?evaluation.?run.hasValue())) || (self.?model.?fromRun.hasValue())))'
-              message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
-              fieldPath: .mode
-            - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .algorithm.expert
-            - rule: '!((self.?warmUp.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .warmUp
-            - rule: '!((self.?training.?schedule.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .training.schedule
-            - rule: '!((self.?checkpoints.?best.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .checkpoints.best
-            - rule: '!((self.?resume.?rewind.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .resume.rewind
             - rule: '!((self.?cluster.?rollout.?maxReplicas.hasValue()) && (self.?mode.orValue("train") != "train"))'
               message: needs the mode train
               fieldPath: .cluster.rollout.maxReplicas
-            - rule: '!((self.?warmUp.hasValue()) && !(self.?data.?warmUp.hasValue()))'
-              message: needs data.warmUp
-              fieldPath: .warmUp
-            - rule: '!((self.?data.?warmUp.hasValue()) && !(self.?warmUp.hasValue()))'
-              message: needs warmUp
-              fieldPath: .data.warmUp
-            - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?data.?expert.hasValue()))'
-              message: needs data.expert
-              fieldPath: .algorithm.expert
-            - rule: '!((self.?data.?expert.hasValue()) && !(self.?algorithm.?expert.hasValue()))'
-              message: needs algorithm.expert
-              fieldPath: .data.expert
-            - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft"]))'
-              message: is SFT itself; remove it
-              fieldPath: .warmUp
-            - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["reward-model"]))'
-              message: a reward model predicts no tokens; run sft by itself first
-              fieldPath: .warmUp
-            - rule: '!((self.?model.?lora.hasValue()) && (self.?algorithm.?name.orValue("") in ["reward-model"]))'
-              message: a reward model is trained whole, with its new head; remove it
-              fieldPath: .model.lora
-            - rule: '!((self.?evaluation.?run.hasValue()) && !(self.?mode.orValue("") in ["evaluate"]))'
-              message: needs the mode evaluate
-              fieldPath: .evaluation.run
-            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?resumeFrom.hasValue()))'
-              message: give it or resumeFrom, not both
-              fieldPath: .evaluation.run
-            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && !((self.?data.?eval.hasValue()) && (self.?mode.orValue("")
-                in ["train", "learn"])))'
-              message: needs data.eval, and the mode train or learn
-              fieldPath: .evaluation.everySteps
-            - rule: '!(((self.?mode.orValue("") in ["generate"]) || (self.?mode.orValue("") in ["learn"])) && !(self.?buffer.?kind.orValue("")
-                in ["files", "sql"]))'
-              message: must be files or sql in the modes generate and learn
-              fieldPath: .buffer.kind
-            - rule: '!((self.?buffer.?kind.orValue("") in ["files", "sql"]) && ((self.?algorithm.?name.orValue("") in ["sft",
-                "dpo", "reward-model"]) || (self.?mode.orValue("") in ["evaluate"])))'
-              message: only RL's training completions go to a buffer; remove it
-              fieldPath: .buffer.kind
             - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !(((self.?resumeFrom.hasValue())
                 || (self.?evaluation.?run.hasValue())) || (self.?model.?fromRun.hasValue()))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?rollout.?engine.orValue("") in ["transformers"]))'
-              message: 'needs engine: vllm'
-              fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?quantization.hasValue()) && !((self.?cluster.?rollout.?gpus.orValue(0) > 0) || (!(self.?cluster.?rollout.hasValue())
                 && (self.?cluster.?trainer.?gpus.orValue(0) > 0))))'
               message: needs engines with GPUs
-              fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?model.?dtype.orValue("") in ["float32"]))'
-              message: 'needs model.dtype: auto or bfloat16'
-              fieldPath: .rollout.quantization
-            - rule: '!((self.?rollout.?quantization.hasValue()) && (self.?model.?lora.hasValue()))'
-              message: does not work with model.lora
               fieldPath: .rollout.quantization
             - rule: '!((self.?rollout.?weightSync.?delta.orValue(false) in [true]) && ((!(self.?cluster.?rollout.hasValue())
                 || ((self.?model.?lora.hasValue()) || (self.?rollout.?quantization.hasValue()))) || (self.?model.?dtype.orValue("")
                 in ["float32"])))'
               message: needs cluster.rollout and bfloat16, without LoRA or quantization
               fieldPath: .rollout.weightSync.delta
-            - rule: '!((self.?rollout.?maxStaleness.orValue(0) > 0) && (self.?mode.orValue("train") != "train"))'
-              message: needs the mode train, in which generating overlaps learning
-              fieldPath: .rollout.maxStaleness
-            - rule: '!(self.?auxiliaryModels.hasValue() && self.auxiliaryModels.exists(a, !self.auxiliaryModels.exists_one(b,
-                a.name == b.name)))'
-              message: give each its own name
-              fieldPath: .auxiliaryModels
-            - rule: '!((self.?auxiliaryModels.hasValue()) && (!(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.rewards)))) && !((self.?algorithm.?teacher.hasValue()) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
-                has(item.teacher))))))'
-              message: the run has no reward or teacher to use them; remove it
-              fieldPath: .auxiliaryModels
-            - rule: '!((self.?cluster.?rewards.hasValue()) && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
-                has(item.rewards)))))'
-              message: there are no rewards to run there; remove it
-              fieldPath: .cluster.rewards
-            - rule: '!((self.?cluster.?auxiliary.hasValue()) && !(self.?auxiliaryModels.hasValue()))'
-              message: needs auxiliaryModels
-              fieldPath: .cluster.auxiliary
             - rule: '!(((self.?auxiliaryModels.hasValue()) && !(self.?cluster.?auxiliary.hasValue())) && ((self.?cluster.?trainer.?gpus.orValue(0)
                 > 0) || (self.?cluster.?rollout.?gpus.orValue(0) > 0)))'
               message: required for auxiliaryModels in a run with GPUs, which the policy fills
               fieldPath: .cluster.auxiliary
-            - rule: '!(((self.?auxiliaryModels.hasValue()) && (self.?cluster.?auxiliary.hasValue())) && (self.cluster.auxiliary.gpus
-                % ((size(self.auxiliaryModels) > 0 ? self.auxiliaryModels[0].tensorParallel : 0) + (size(self.auxiliaryModels)
-                > 1 ? self.auxiliaryModels[1].tensorParallel : 0) + (size(self.auxiliaryModels) > 2 ? self.auxiliaryModels[2].tensorParallel
-                : 0) + (size(self.auxiliaryModels) > 3 ? self.auxiliaryModels[3].tensorParallel : 0) + (size(self.auxiliaryModels)
-                > 4 ? self.auxiliaryModels[4].tensorParallel : 0) + (size(self.auxiliaryModels) > 5 ? self.auxiliaryModels[5].tensorParallel
-                : 0) + (size(self.auxiliaryModels) > 6 ? self.auxiliaryModels[6].tensorParallel : 0) + (size(self.auxiliaryModels)
-                > 7 ? self.auxiliaryModels[7].tensorParallel : 0)) != 0))'
-              message: each pod serves every model, so this must be a multiple of the sum of their tensorParallel
-              fieldPath: .cluster.auxiliary.gpus
-            - rule: '!((self.?rewards.hasValue()) && self.rewards.exists(r, r.name in ["reward-model", "judge"] && !(has(self.auxiliaryModels)
-                && (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))))'
-              message: has a reward whose model is not named in auxiliaryModels
-              fieldPath: .rewards
-            - rule: '!((self.?data.?mixture.hasValue()) && self.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r,
-                r.name in ["reward-model", "judge"] && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m,
-                m.name == r.model))))))'
-              message: has a reward whose model is not named in auxiliaryModels
-              fieldPath: .data.mixture
-            - rule: '!((self.?data.?eval.hasValue()) && self.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r, r.name
-                in ["reward-model", "judge"] && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m,
-                m.name == r.model))))))'
-              message: has a reward whose model is not named in auxiliaryModels
-              fieldPath: .data.eval
-            - rule: '!(((((((self.?algorithm.?name.orValue("") in ["distill"]) || (self.?algorithm.?advantage.orValue("")
-                in ["none"])) && !(self.?mode.orValue("") in ["evaluate"])) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
-                has(item.teacher)))) || ((self.?algorithm.?teacherTopK.hasValue()) || (self.?algorithm.?teacherWeight.hasValue())))
-                && !(self.?algorithm.?teacher.hasValue())) && !(self.?data.?mixture.hasValue() && self.data.mixture.all(item,
-                has(item.teacher))))'
-              message: required for distillation, unless each source of data.mixture names its own
-              fieldPath: .algorithm.teacher
-            - rule: '!((self.?algorithm.?teacher.hasValue()) && (!(has(self.auxiliaryModels) && self.auxiliaryModels.exists(m,
-                m.name == self.algorithm.teacher))))'
-              message: names a teacher that auxiliaryModels lacks
-              fieldPath: .algorithm.teacher
-            - rule: '!((self.?data.?mixture.hasValue()) && (self.data.mixture.exists(s, has(s.teacher) && !(has(self.auxiliaryModels)
-                && self.auxiliaryModels.exists(m, m.name == s.teacher)))))'
-              message: names a teacher that auxiliaryModels lacks
-              fieldPath: .data.mixture
-            - rule: '!((self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.teacher))) && (self.?mode.orValue("")
-                in ["generate"]))'
-              message: has a teacher, but only the run that learns asks one; give it there as algorithm.teacher
-              fieldPath: .data.mixture
-            - rule: '!((((self.?algorithm.?name.orValue("") in ["distill"]) && (self.?algorithm.?groupSize.orValue(0) in [1]))
-                && (((((self.?rewards.hasValue()) || (self.?workflow.hasValue())) || (self.?environment.hasValue())) || (self.?data.?mixture.hasValue()
-                && self.data.mixture.exists(item, has(item.rewards) || has(item.workflow) || has(item.environment)))) || (self.?mode.orValue("")
-                in ["learn"]))) && (!(self.?algorithm.?advantage.hasValue()) || (self.?algorithm.?advantage.orValue("") in
-                ["group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized"])))'
-              message: 'must be 2 or more to learn from the rewards too; to only measure them, set algorithm.advantage: none'
-              fieldPath: .algorithm.groupSize
-            - rule: '!((self.?environment.hasValue()) && (self.?workflow.hasValue()))'
-              message: give it or workflow, not both
-              fieldPath: .environment
-            - rule: '!((self.?workflow.hasValue()) && ((((self.?data.?mixture.hasValue()) || (self.?data.?eval.hasValue()))
-                && !((self.?data.?train.hasValue()) || ((self.?data.?mixture.hasValue()) && !(self.?data.?mixture.hasValue()
-                && self.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((self.?data.?eval.hasValue())
-                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.workflow) || has(item.environment))))))'
-              message: would play nothing, since each set has its own
-              fieldPath: .workflow
-            - rule: '!((self.?environment.hasValue()) && ((((self.?data.?mixture.hasValue()) || (self.?data.?eval.hasValue()))
-                && !((self.?data.?train.hasValue()) || ((self.?data.?mixture.hasValue()) && !(self.?data.?mixture.hasValue()
-                && self.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((self.?data.?eval.hasValue())
-                && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.workflow) || has(item.environment))))))'
-              message: would play nothing, since each set has its own
-              fieldPath: .environment
-            - rule: '!((self.?data.?overlong.orValue("") in ["truncate-left"]) && ((((self.?workflow.hasValue()) || (self.?environment.hasValue()))
-                || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
-                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment)))))'
-              message: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop
-              fieldPath: .data.overlong
-            - rule: '!((self.?cluster.?episodes.hasValue()) && !((((self.?workflow.hasValue()) || (self.?environment.hasValue()))
-                || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
-                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment)))))'
-              message: the run has no workflow or environment to run there; remove it
-              fieldPath: .cluster.episodes
-            - rule: '!((self.?sandbox.hasValue()) && (!((((self.?workflow.hasValue()) || (self.?environment.hasValue())) ||
-                (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.workflow) || has(item.environment))))
-                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.workflow) || has(item.environment))))
-                && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue() && self.data.mixture.exists(item, has(item.rewards))))
-                || (self.?data.?eval.hasValue() && self.data.eval.exists(item, has(item.rewards))))))'
-              message: the run has no workflow or reward to use it; remove it
-              fieldPath: .sandbox
-            - rule: '!(((self.?mode.orValue("") in ["learn"]) && (self.?buffer.?kind.orValue("") in ["files", "sql"])) &&
-                !(((self.?buffer.?path.hasValue()) || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
-              message: the mode learn needs path, url or urlVariable, to find what another run wrote
-              fieldPath: .buffer
-            - rule: '!(((self.?buffer.?kind.orValue("") in ["sql"]) && (self.?storage.?uri.hasValue())) && !(((self.?buffer.?path.hasValue())
-                || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
-              message: 'SQLite cannot be in the object store of storage.uri; use kind: files, a url, or a path on a volume'
-              fieldPath: .buffer.path
-            - rule: '!(((self.?buffer.?url.hasValue()) || (self.?buffer.?urlVariable.hasValue())) && (has(self.env) && self.env.exists(item,
-                has(item.value) && (item.name == ''PGPASSWORD'' || (has(self.buffer.urlVariable) && item.name == self.buffer.urlVariable)))))'
-              message: PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them
-              fieldPath: .env
-            - rule: '!((self.?sweep.?stopLosers.hasValue()) && !((self.?data.?eval.hasValue()) && (self.?mode.orValue("")
-                in ["train", "learn"])))'
-              message: compares evaluations during training, so it needs data.eval, and the mode train or learn
-              fieldPath: .sweep.stopLosers
-            - rule: '!has(self.env) || self.env.all(a, self.env.exists_one(b, a.name == b.name))'
-              message: each name may be given once
-              fieldPath: .env
-            - rule: '!has(self.mounts) || self.mounts.all(a, self.mounts.exists_one(b, a.mountPath == b.mountPath))'
-              message: each mountPath may be given once
-              fieldPath: .mounts
-            - rule: '!has(self.services) || self.services.all(a, self.services.exists_one(b, a.name == b.name))'
-              message: each name may be given once
-              fieldPath: .services
             description: The experiment and the hardware.
           status:
             type: object
@@ -6516,185 +5733,6 @@ spec:
             default:
               observedGeneration: -1
         x-kubernetes-validations:
-        - rule: '(has(self.spec.mode) ? has(oldSelf.spec.mode) && self.spec.mode == oldSelf.spec.mode : !has(oldSelf.spec.mode))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.mode
-        - rule: '(has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !has(oldSelf.spec.model))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.model
-        - rule: '(has(self.spec.algorithm.name) ? has(oldSelf.spec.algorithm.name) && self.spec.algorithm.name == oldSelf.spec.algorithm.name
-            : !has(oldSelf.spec.algorithm.name))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.algorithm.name
-        - rule: '(has(self.spec.data) ? has(oldSelf.spec.data) && self.spec.data == oldSelf.spec.data : !has(oldSelf.spec.data))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.data
-        - rule: '(has(self.spec.storage) ? has(oldSelf.spec.storage) && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.storage
-        - rule: '(has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom) && self.spec.resumeFrom == oldSelf.spec.resumeFrom
-            : !has(oldSelf.spec.resumeFrom))'
-          message: cannot change; launch a new run
-          fieldPath: .spec.resumeFrom
-        - rule: '(has(self.spec.algorithm) ? has(oldSelf.spec.algorithm) && self.spec.algorithm == oldSelf.spec.algorithm
-            : !has(oldSelf.spec.algorithm)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.algorithm
-        - rule: '(has(self.spec.rewards) ? has(oldSelf.spec.rewards) && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.rewards
-        - rule: '(has(self.spec.auxiliaryModels) ? has(oldSelf.spec.auxiliaryModels) && self.spec.auxiliaryModels == oldSelf.spec.auxiliaryModels
-            : !has(oldSelf.spec.auxiliaryModels)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.auxiliaryModels
-        - rule: '(has(self.spec.workflow) ? has(oldSelf.spec.workflow) && self.spec.workflow == oldSelf.spec.workflow : !has(oldSelf.spec.workflow))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.workflow
-        - rule: '(has(self.spec.environment) ? has(oldSelf.spec.environment) && self.spec.environment == oldSelf.spec.environment
-            : !has(oldSelf.spec.environment)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.environment
-        - rule: '(has(self.spec.sandbox) ? has(oldSelf.spec.sandbox) && self.spec.sandbox == oldSelf.spec.sandbox : !has(oldSelf.spec.sandbox))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.sandbox
-        - rule: '(has(self.spec.warmUp) ? has(oldSelf.spec.warmUp) && self.spec.warmUp == oldSelf.spec.warmUp : !has(oldSelf.spec.warmUp))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.warmUp
-        - rule: '(has(self.spec.evaluation) ? has(oldSelf.spec.evaluation) && self.spec.evaluation == oldSelf.spec.evaluation
-            : !has(oldSelf.spec.evaluation)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.evaluation
-        - rule: '(has(self.spec.buffer) ? has(oldSelf.spec.buffer) && self.spec.buffer == oldSelf.spec.buffer : !has(oldSelf.spec.buffer))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.buffer
-        - rule: '(has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.project
-        - rule: '(has(self.spec.monitors) ? has(oldSelf.spec.monitors) && self.spec.monitors == oldSelf.spec.monitors : !has(oldSelf.spec.monitors))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.monitors
-        - rule: '(has(self.spec.entrypoint) ? has(oldSelf.spec.entrypoint) && self.spec.entrypoint == oldSelf.spec.entrypoint
-            : !has(oldSelf.spec.entrypoint)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.entrypoint
-        - rule: '(has(self.spec.framework) ? has(oldSelf.spec.framework) && self.spec.framework == oldSelf.spec.framework
-            : !has(oldSelf.spec.framework)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.framework
-        - rule: '(has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code : !has(oldSelf.spec.code))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.code
-        - rule: '(has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.training
-        - rule: '(has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout == oldSelf.spec.rollout : !has(oldSelf.spec.rollout))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.rollout
-        - rule: '(has(self.spec.cluster.head) ? has(oldSelf.spec.cluster.head) && self.spec.cluster.head == oldSelf.spec.cluster.head
-            : !has(oldSelf.spec.cluster.head)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.head
-        - rule: '(has(self.spec.cluster.trainer) ? has(oldSelf.spec.cluster.trainer) && self.spec.cluster.trainer == oldSelf.spec.cluster.trainer
-            : !has(oldSelf.spec.cluster.trainer)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.trainer
-        - rule: '(has(self.spec.cluster.rewards) ? has(oldSelf.spec.cluster.rewards) && self.spec.cluster.rewards == oldSelf.spec.cluster.rewards
-            : !has(oldSelf.spec.cluster.rewards)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.rewards
-        - rule: '(has(self.spec.cluster.episodes) ? has(oldSelf.spec.cluster.episodes) && self.spec.cluster.episodes == oldSelf.spec.cluster.episodes
-            : !has(oldSelf.spec.cluster.episodes)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.episodes
-        - rule: '(has(self.spec.cluster.auxiliary) ? has(oldSelf.spec.cluster.auxiliary) && self.spec.cluster.auxiliary ==
-            oldSelf.spec.cluster.auxiliary : !has(oldSelf.spec.cluster.auxiliary)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''')
-            in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.auxiliary
-        - rule: '(has(self.spec.cluster.topology) ? has(oldSelf.spec.cluster.topology) && self.spec.cluster.topology == oldSelf.spec.cluster.topology
-            : !has(oldSelf.spec.cluster.topology)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.topology
-        - rule: '(has(self.spec.cluster.computeDomain) ? has(oldSelf.spec.cluster.computeDomain) && self.spec.cluster.computeDomain
-            == oldSelf.spec.cluster.computeDomain : !has(oldSelf.spec.cluster.computeDomain)) || (oldSelf.spec.suspend ||
-            oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.cluster.computeDomain
-        - rule: '(has(self.spec.checkpoints) ? has(oldSelf.spec.checkpoints) && self.spec.checkpoints == oldSelf.spec.checkpoints
-            : !has(oldSelf.spec.checkpoints)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.checkpoints
-        - rule: '(has(self.spec.deadlines) ? has(oldSelf.spec.deadlines) && self.spec.deadlines == oldSelf.spec.deadlines
-            : !has(oldSelf.spec.deadlines)) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'',
-            ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.deadlines
-        - rule: '(has(self.spec.debug) ? has(oldSelf.spec.debug) && self.spec.debug == oldSelf.spec.debug : !has(oldSelf.spec.debug))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.debug
-        - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.env
-        - rule: '(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.envFrom
-        - rule: '(has(self.spec.mounts) ? has(oldSelf.spec.mounts) && self.spec.mounts == oldSelf.spec.mounts : !has(oldSelf.spec.mounts))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.mounts
-        - rule: '(has(self.spec.fsGroup) ? has(oldSelf.spec.fsGroup) && self.spec.fsGroup == oldSelf.spec.fsGroup : !has(oldSelf.spec.fsGroup))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.fsGroup
-        - rule: '(has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image : !has(oldSelf.spec.image))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.image
-        - rule: '(has(self.spec.profile) ? has(oldSelf.spec.profile) && self.spec.profile == oldSelf.spec.profile : !has(oldSelf.spec.profile))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.profile
-        - rule: '(has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.queue
-        - rule: '(has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.priority
-        - rule: '(has(self.spec.services) ? has(oldSelf.spec.services) && self.spec.services == oldSelf.spec.services : !has(oldSelf.spec.services))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.services
-        - rule: '(has(self.spec.resume) ? has(oldSelf.spec.resume) && self.spec.resume == oldSelf.spec.resume : !has(oldSelf.spec.resume))
-            || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'', ''Suspended''])'
-          message: can change only while the run is stopped or has ended; see kubectl nrl resume --help
-          fieldPath: .spec.resume
         - rule: has(self.spec.cluster.rollout) == has(oldSelf.spec.cluster.rollout) || (oldSelf.spec.suspend || oldSelf.?status.?phase.orValue('')
             in ['Succeeded', 'Failed', 'Suspended'])
           message: can be added or removed only while the run is stopped or has ended; see kubectl nrl resume --help
@@ -6725,6 +5763,369 @@ spec:
             in [''Succeeded'', ''Failed'', ''Suspended''])'
           message: a run with a queue was admitted at its size; stop it, scale it, and resume it
           fieldPath: .spec.cluster.rollout.replicas
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rlruns.nrl.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - nrl.dev
+      apiVersions:
+      - v1alpha1
+      resources:
+      - rlruns
+      operations:
+      - CREATE
+      - UPDATE
+  matchConditions:
+  - name: spec-is-new
+    expression: oldObject == null || object.spec != oldObject.spec
+  variables:
+  - name: faultsFrom0
+    expression: |-
+      [
+      (object.spec.training.backend != 'megatron' || object.spec.training.parallelism.context == 1 || (object.spec.cluster.trainer.gpus > 0 && object.spec.model.dtype != 'float32')) ? '' : "spec.training.parallelism.context: with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp",
+      (object.spec.cluster.trainer.replicas * (object.spec.cluster.trainer.gpus > 0 ? object.spec.cluster.trainer.gpus : 1) % (object.spec.training.parallelism.tensor * object.spec.training.parallelism.pipeline * object.spec.training.parallelism.context) == 0) ? '' : "spec.training.parallelism: tensor \u00d7 pipeline \u00d7 context must divide the trainer's GPUs",
+      (object.spec.cluster.trainer.gpus % (object.spec.training.parallelism.tensor) == 0) ? '' : "spec.training.parallelism: tensor must divide the GPUs of a trainer pod",
+      (object.spec.cluster.trainer.replicas * (object.spec.cluster.trainer.gpus > 0 ? object.spec.cluster.trainer.gpus : 1) % (object.spec.training.parallelism.expert * object.spec.training.parallelism.pipeline) == 0) ? '' : "spec.training.parallelism: expert \u00d7 pipeline must divide the trainer's GPUs",
+      (has(object.spec.entrypoint) || !has(object.spec.algorithm.groupSize) || object.spec.training.batchSize * object.spec.algorithm.groupSize * (object.spec.training.parallelism.tensor * object.spec.training.parallelism.pipeline * object.spec.training.parallelism.context) >= object.spec.cluster.trainer.replicas * (object.spec.cluster.trainer.gpus > 0 ? object.spec.cluster.trainer.gpus : 1)) ? '' : "spec.training.batchSize: batchSize \u00d7 groupSize must be at least the number of data-parallel ranks",
+      (!has(object.spec.entrypoint) || object.spec.entrypoint[0] != '') ? '' : "spec.entrypoint: must begin with a command",
+      (!(!(object.spec.?entrypoint.hasValue()) && !(object.spec.?model.hasValue()))) ? '' : "spec.model: required without entrypoint",
+      (!((object.spec.?model.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.model: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?clip.?dual.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.clip.dual: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?updates.?miniBatchSize.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.updates.miniBatchSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?roundSize.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.roundSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?filterMetric.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.filterMetric: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?expert.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.expert: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?importanceSampling.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.importanceSampling: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?importanceCap.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.importanceCap: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?teacher.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.teacher: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?data.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.data: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rewards.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rewards: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?auxiliaryModels.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.auxiliaryModels: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?workflow.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.workflow: only our trainer reads this, and entrypoint takes its place; remove it"
+      ]
+  - name: faultsFrom20
+    expression: |-
+      [
+      (!((object.spec.?environment.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.environment: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?sandbox.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.sandbox: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?warmUp.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.warmUp: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?evaluation.?atStart.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.evaluation.atStart: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?evaluation.?atEnd.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.evaluation.atEnd: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?evaluation.?run.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.evaluation.run: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?buffer.?path.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.buffer.path: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?buffer.?url.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.buffer.url: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?buffer.?urlVariable.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.buffer.urlVariable: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?buffer.?name.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.buffer.name: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?monitors.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.monitors: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?epochs.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.epochs: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?schedule.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.schedule: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?optimizer.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.optimizer: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?traceSteps.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.traceSteps: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?topP.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.topP: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?topK.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.topK: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?stop.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.stop: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?quantization.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.quantization: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?engineArgs.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.engineArgs: only our trainer reads this, and entrypoint takes its place; remove it"
+      ]
+  - name: faultsFrom40
+    expression: |-
+      [
+      (!((object.spec.?rollout.?storeCompletions.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.storeCompletions: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?maxStoredSize.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.maxStoredSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?weightSync.?delta.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.weightSync.delta: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?cluster.?rewards.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.cluster.rewards: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?cluster.?episodes.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.cluster.episodes: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?cluster.?auxiliary.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.cluster.auxiliary: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?bestCount.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.bestCount: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?best.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.best: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?resumeFrom.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.resumeFrom: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?resume.?rewind.hasValue()) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.resume.rewind: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?mode.orValue("train") != "train") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.mode: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?name.orValue("grpo") != "grpo") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.name: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?groupSize.orValue(8) != 8) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.groupSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?advantage.orValue("group-normalized") != "group-normalized") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.advantage: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?loss.orValue("clipped") != "clipped") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.loss: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?aggregation.orValue("token-mean") != "token-mean") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.aggregation: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?clip.?low.orValue(0.2) != 0.2) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.clip.low: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?clip.?high.orValue(0.2) != 0.2) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.clip.high: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?kl.?coefficient.orValue(0.0) != 0.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.kl.coefficient: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?kl.?estimator.orValue("k3") != "k3") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.kl.estimator: only our trainer reads this, and entrypoint takes its place; remove it"
+      ]
+  - name: faultsFrom60
+    expression: |-
+      [
+      (!((object.spec.?algorithm.?kl.?inReward.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.kl.inReward: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?entropyBonus.orValue(0.0) != 0.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.entropyBonus: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?updates.?passes.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.updates.passes: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?updates.?miniBatches.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.updates.miniBatches: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?sampling.orValue("all") != "all") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.sampling: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?overlongPenalty.?share.orValue(0.0) != 0.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.overlongPenalty.share: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?overlongPenalty.?factor.orValue(1.0) != 1.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.overlongPenalty.factor: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?algorithm.?maskCutOff.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.algorithm.maskCutOff: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?evaluation.?everySteps.orValue(25) != 25) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.evaluation.everySteps: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?buffer.?kind.orValue("memory") != "memory") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.buffer.kind: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?backend.orValue("fsdp") != "fsdp") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.backend: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?steps.orValue(100) != 100) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.steps: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?batchSize.orValue(16) != 16) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.batchSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?learningRate.orValue(1e-06) != 1e-06) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.learningRate: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?maxGradNorm.orValue(1.0) != 1.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.maxGradNorm: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?seed.orValue(0) != 0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.seed: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?maxTokensPerDevice.orValue(4096) != 4096) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.maxTokensPerDevice: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?sharePrompts.orValue(true) != true) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.sharePrompts: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?routerReplay.orValue(true) != true) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.routerReplay: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?freezeRouter.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.freezeRouter: only our trainer reads this, and entrypoint takes its place; remove it"
+      ]
+  - name: faultsFrom80
+    expression: |-
+      [
+      (!((object.spec.?training.?recomputeActivations.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.recomputeActivations: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?offload.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.offload: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?parallelism.?tensor.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.parallelism.tensor: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?parallelism.?pipeline.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.parallelism.pipeline: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?parallelism.?virtualStages.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.parallelism.virtualStages: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?parallelism.?context.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.parallelism.context: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?training.?parallelism.?expert.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.training.parallelism.expert: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?engine.orValue("vllm") != "vllm") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.engine: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?maxNewTokens.orValue(512) != 512) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.maxNewTokens: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?temperature.orValue(1.0) != 1.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.temperature: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?maxStaleness.orValue(0) != 0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.maxStaleness: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?tensorParallel.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.tensorParallel: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?weightSync.?method.orValue("auto") != "auto") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.weightSync.method: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.weightSync.everySteps: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.weightSync.bucketSize: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.rollout.weightSync.timeoutSeconds: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?everySteps.orValue(25) != 25) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.everySteps: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?everyMinutes.orValue(30.0) != 30.0) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.everyMinutes: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?keep.orValue(3) != 3) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.keep: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?checkpoints.?keepBest.orValue(true) != true) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.keepBest: only our trainer reads this, and entrypoint takes its place; remove it"
+      ]
+  - name: faultsFrom100
+    expression: |-
+      [
+      (!((object.spec.?checkpoints.?background.orValue(true) != true) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.checkpoints.background: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?debug.orValue(false) != false) && (object.spec.?entrypoint.hasValue()))) ? '' : "spec.debug: only our trainer reads this, and entrypoint takes its place; remove it",
+      (!((object.spec.?framework.hasValue()) && !(object.spec.?entrypoint.hasValue()))) ? '' : "spec.framework: needs entrypoint",
+      (!((object.spec.?framework.hasValue()) && (object.spec.?storage.?uri.hasValue()))) ? '' : "spec.storage.uri: nemo-rl writes to a file system; use claimName",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && ((object.spec.?mode.orValue("") in ["generate"]) || (object.spec.?mode.orValue("") in ["learn"])))) ? '' : "spec.mode: generate and learn need an RL algorithm",
+      (!(((!(object.spec.?entrypoint.hasValue()) && (object.spec.?data.hasValue())) && (object.spec.?mode.orValue("") in ["train", "generate"])) && !((object.spec.?data.?train.hasValue()) || (object.spec.?data.?mixture.hasValue())))) ? '' : "spec.data.train: required, or else data.mixture",
+      (!((!(object.spec.?entrypoint.hasValue()) && !(object.spec.?data.hasValue())) && !(object.spec.?mode.orValue("") in ["learn"]))) ? '' : "spec.data: required without entrypoint",
+      (!((object.spec.?mode.orValue("") in ["learn"]) && ((object.spec.?data.?train.hasValue()) || (object.spec.?data.?mixture.hasValue())))) ? '' : "spec.data: the mode learn takes its rows from the buffer; remove train or mixture",
+      (!((object.spec.?mode.orValue("") in ["evaluate"]) && !(object.spec.?data.?eval.hasValue()))) ? '' : "spec.data.eval: required in the mode evaluate",
+      (!((object.spec.?data.?eval.hasValue()) && (object.spec.?mode.orValue("") in ["generate"]))) ? '' : "spec.data.eval: the mode generate changes no weights; use evaluate",
+      (!((object.spec.?data.?curriculum.hasValue()) && (((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || (object.spec.?mode.orValue("train") != "train")) || ((object.spec.?algorithm.?teacher.hasValue()) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.teacher))))))) ? '' : "spec.data.curriculum: is only for RL in the mode train, and not with a teacher, who has something to teach on every row; remove it",
+      (!(((((!(object.spec.?entrypoint.hasValue()) && !(object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"])) && !(((object.spec.?rewards.hasValue()) || (object.spec.?workflow.?name.hasValue())) || (object.spec.?environment.hasValue()))) && (object.spec.?mode.orValue("") in ["train", "generate"])) && !(object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.rewards) || has(item.workflow) || has(item.environment)))) && !(object.spec.?algorithm.?name.orValue("") in ["distill"]))) ? '' : "spec.rewards: required for RL, unless a workflow or each source gives its own",
+      (!(((!(object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && !(((object.spec.?rewards.hasValue()) || (object.spec.?workflow.?name.hasValue())) || (object.spec.?environment.hasValue()))) && (object.spec.?data.?eval.hasValue())) && !(object.spec.?data.?eval.hasValue() && object.spec.data.eval.all(item, has(item.rewards) || has(item.workflow) || has(item.environment))))) ? '' : "spec.rewards: required for data.eval, unless a workflow or each set gives its own",
+      (!((((object.spec.?rewards.hasValue()) && !((object.spec.?mode.orValue("") in ["train", "generate"]) && !(object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.rewards))))) && !((object.spec.?data.?eval.hasValue()) && !(object.spec.?data.?eval.hasValue() && object.spec.data.eval.all(item, has(item.rewards))))) && ((object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.rewards))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.all(item, has(item.rewards)))))) ? '' : "spec.rewards: would score nothing, since each set has its own in their place; add them to those lists",
+      (!((object.spec.?data.?replyPrefix.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.data.replyPrefix: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rewards.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rewards: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?workflow.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.workflow: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?environment.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.environment: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?sandbox.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.sandbox: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?topP.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.topP: sft, dpo and reward-model sample no completions; remove it"
+      ]
+  - name: faultsFrom120
+    expression: |-
+      [
+      (!((object.spec.?rollout.?topK.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.topK: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?stop.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.stop: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?quantization.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.quantization: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?engineArgs.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.engineArgs: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?storeCompletions.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.storeCompletions: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?maxStoredSize.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.maxStoredSize: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?training.?routerReplay.orValue(true) != true) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.training.routerReplay: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?engine.orValue("vllm") != "vllm") && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.engine: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?maxNewTokens.orValue(512) != 512) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.maxNewTokens: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?temperature.orValue(1.0) != 1.0) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.temperature: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?maxStaleness.orValue(0) != 0) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.maxStaleness: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?tensorParallel.orValue(1) != 1) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.tensorParallel: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?weightSync.?method.orValue("auto") != "auto") && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.weightSync.method: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.weightSync.everySteps: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.weightSync.bucketSize: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]))) ? '' : "spec.rollout.weightSync.timeoutSeconds: sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.rewards))))) ? '' : "spec.data.mixture: has rewards, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.workflow))))) ? '' : "spec.data.mixture: has workflow, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.environment))))) ? '' : "spec.data.mixture: has environment, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.teacher))))) ? '' : "spec.data.mixture: has teacher, but sft, dpo and reward-model sample no completions; remove it"
+      ]
+  - name: faultsFrom140
+    expression: |-
+      [
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.rewards))))) ? '' : "spec.data.eval: has rewards, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.workflow))))) ? '' : "spec.data.eval: has workflow, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.environment))))) ? '' : "spec.data.eval: has environment, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.samples))))) ? '' : "spec.data.eval: has samples, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.temperature))))) ? '' : "spec.data.eval: has temperature, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.topP))))) ? '' : "spec.data.eval: has topP, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.topK))))) ? '' : "spec.data.eval: has topK, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.maxNewTokens))))) ? '' : "spec.data.eval: has maxNewTokens, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.passAt))))) ? '' : "spec.data.eval: has passAt, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.passLabel))))) ? '' : "spec.data.eval: has passLabel, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) && (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.passReward))))) ? '' : "spec.data.eval: has passReward, but sft, dpo and reward-model sample no completions; remove it",
+      (!((object.spec.?data.?replyPrefix.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.data.replyPrefix: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rewards.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rewards: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?workflow.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.workflow: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?environment.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.environment: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?sandbox.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.sandbox: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?topP.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.topP: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?topK.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.topK: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?stop.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.stop: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?quantization.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.quantization: the mode learn samples only for data.eval; remove it"
+      ]
+  - name: faultsFrom160
+    expression: |-
+      [
+      (!((object.spec.?rollout.?engineArgs.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.engineArgs: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?storeCompletions.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.storeCompletions: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?maxStoredSize.hasValue()) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.maxStoredSize: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?training.?routerReplay.orValue(true) != true) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.training.routerReplay: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?engine.orValue("vllm") != "vllm") && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.engine: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?maxNewTokens.orValue(512) != 512) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.maxNewTokens: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?temperature.orValue(1.0) != 1.0) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.temperature: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?maxStaleness.orValue(0) != 0) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.maxStaleness: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?tensorParallel.orValue(1) != 1) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.tensorParallel: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?weightSync.?method.orValue("auto") != "auto") && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.weightSync.method: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?weightSync.?everySteps.orValue(1) != 1) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.weightSync.everySteps: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.weightSync.bucketSize: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || ((object.spec.?mode.orValue("") in ["learn"]) && !(object.spec.?data.?eval.hasValue()))))) ? '' : "spec.rollout.weightSync.timeoutSeconds: the mode learn samples only for data.eval; remove it",
+      (!((object.spec.?algorithm.?groupSize.hasValue()) && (object.spec.?mode.orValue("") in ["learn"]))) ? '' : "spec.algorithm.groupSize: the buffer's writer chose it; remove it",
+      (!(((object.spec.?mode.orValue("") in ["evaluate"]) && (object.spec.?algorithm.?name.orValue("") in ["dpo"])) && !(((object.spec.?resumeFrom.hasValue()) || (object.spec.?evaluation.?run.hasValue())) || (object.spec.?model.?fromRun.hasValue())))) ? '' : "spec.mode: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run",
+      (!((object.spec.?algorithm.?expert.hasValue()) && !(object.spec.?mode.orValue("") in ["train", "learn"]))) ? '' : "spec.algorithm.expert: needs the mode train or learn",
+      (!((object.spec.?warmUp.hasValue()) && !(object.spec.?mode.orValue("") in ["train", "learn"]))) ? '' : "spec.warmUp: needs the mode train or learn",
+      (!((object.spec.?training.?schedule.hasValue()) && !(object.spec.?mode.orValue("") in ["train", "learn"]))) ? '' : "spec.training.schedule: needs the mode train or learn",
+      (!((object.spec.?checkpoints.?best.hasValue()) && !(object.spec.?mode.orValue("") in ["train", "learn"]))) ? '' : "spec.checkpoints.best: needs the mode train or learn",
+      (!((object.spec.?resume.?rewind.hasValue()) && !(object.spec.?mode.orValue("") in ["train", "learn"]))) ? '' : "spec.resume.rewind: needs the mode train or learn"
+      ]
+  - name: faultsFrom180
+    expression: |-
+      [
+      (!((object.spec.?warmUp.hasValue()) && !(object.spec.?data.?warmUp.hasValue()))) ? '' : "spec.warmUp: needs data.warmUp",
+      (!((object.spec.?data.?warmUp.hasValue()) && !(object.spec.?warmUp.hasValue()))) ? '' : "spec.data.warmUp: needs warmUp",
+      (!((object.spec.?algorithm.?expert.hasValue()) && !(object.spec.?data.?expert.hasValue()))) ? '' : "spec.algorithm.expert: needs data.expert",
+      (!((object.spec.?data.?expert.hasValue()) && !(object.spec.?algorithm.?expert.hasValue()))) ? '' : "spec.data.expert: needs algorithm.expert",
+      (!((object.spec.?warmUp.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["sft"]))) ? '' : "spec.warmUp: is SFT itself; remove it",
+      (!((object.spec.?warmUp.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["reward-model"]))) ? '' : "spec.warmUp: a reward model predicts no tokens; run sft by itself first",
+      (!((object.spec.?model.?lora.hasValue()) && (object.spec.?algorithm.?name.orValue("") in ["reward-model"]))) ? '' : "spec.model.lora: a reward model is trained whole, with its new head; remove it",
+      (!((object.spec.?evaluation.?run.hasValue()) && !(object.spec.?mode.orValue("") in ["evaluate"]))) ? '' : "spec.evaluation.run: needs the mode evaluate",
+      (!((object.spec.?evaluation.?run.hasValue()) && (object.spec.?resumeFrom.hasValue()))) ? '' : "spec.evaluation.run: give it or resumeFrom, not both",
+      (!((object.spec.?evaluation.?everySteps.orValue(25) != 25) && !((object.spec.?data.?eval.hasValue()) && (object.spec.?mode.orValue("") in ["train", "learn"])))) ? '' : "spec.evaluation.everySteps: needs data.eval, and the mode train or learn",
+      (!(((object.spec.?mode.orValue("") in ["generate"]) || (object.spec.?mode.orValue("") in ["learn"])) && !(object.spec.?buffer.?kind.orValue("") in ["files", "sql"]))) ? '' : "spec.buffer.kind: must be files or sql in the modes generate and learn",
+      (!((object.spec.?buffer.?kind.orValue("") in ["files", "sql"]) && ((object.spec.?algorithm.?name.orValue("") in ["sft", "dpo", "reward-model"]) || (object.spec.?mode.orValue("") in ["evaluate"])))) ? '' : "spec.buffer.kind: only RL's training completions go to a buffer; remove it",
+      (!((object.spec.?rollout.?quantization.hasValue()) && (object.spec.?rollout.?engine.orValue("") in ["transformers"]))) ? '' : "spec.rollout.quantization: needs engine: vllm",
+      (!((object.spec.?rollout.?quantization.hasValue()) && (object.spec.?model.?dtype.orValue("") in ["float32"]))) ? '' : "spec.rollout.quantization: needs model.dtype: auto or bfloat16",
+      (!((object.spec.?rollout.?quantization.hasValue()) && (object.spec.?model.?lora.hasValue()))) ? '' : "spec.rollout.quantization: does not work with model.lora",
+      (!((object.spec.?rollout.?maxStaleness.orValue(0) > 0) && (object.spec.?mode.orValue("train") != "train"))) ? '' : "spec.rollout.maxStaleness: needs the mode train, in which generating overlaps learning",
+      (!(object.spec.?auxiliaryModels.hasValue() && object.spec.auxiliaryModels.exists(a, !object.spec.auxiliaryModels.exists_one(b, a.name == b.name)))) ? '' : "spec.auxiliaryModels: give each its own name",
+      (!((object.spec.?auxiliaryModels.hasValue()) && (!(((object.spec.?rewards.hasValue()) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.rewards)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.rewards)))) && !((object.spec.?algorithm.?teacher.hasValue()) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.teacher))))))) ? '' : "spec.auxiliaryModels: the run has no reward or teacher to use them; remove it",
+      (!((object.spec.?cluster.?rewards.hasValue()) && !(((object.spec.?rewards.hasValue()) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.rewards)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.rewards)))))) ? '' : "spec.cluster.rewards: there are no rewards to run there; remove it",
+      (!((object.spec.?cluster.?auxiliary.hasValue()) && !(object.spec.?auxiliaryModels.hasValue()))) ? '' : "spec.cluster.auxiliary: needs auxiliaryModels"
+      ]
+  - name: faultsFrom200
+    expression: |-
+      [
+      (!(((object.spec.?auxiliaryModels.hasValue()) && (object.spec.?cluster.?auxiliary.hasValue())) && (object.spec.cluster.auxiliary.gpus % object.spec.auxiliaryModels.map(model, int(model.tensorParallel)).sum() != 0))) ? '' : "spec.cluster.auxiliary.gpus: each pod serves every model, so this must be a multiple of the sum of their tensorParallel",
+      (!((object.spec.?rewards.hasValue()) && object.spec.rewards.exists(r, r.name in ["reward-model", "judge"] && !(has(object.spec.auxiliaryModels) && (!has(r.model) || object.spec.auxiliaryModels.exists(m, m.name == r.model)))))) ? '' : "spec.rewards: has a reward whose model is not named in auxiliaryModels",
+      (!((object.spec.?data.?mixture.hasValue()) && object.spec.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r, r.name in ["reward-model", "judge"] && !(has(object.spec.auxiliaryModels) && (!has(r.model) || object.spec.auxiliaryModels.exists(m, m.name == r.model))))))) ? '' : "spec.data.mixture: has a reward whose model is not named in auxiliaryModels",
+      (!((object.spec.?data.?eval.hasValue()) && object.spec.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r, r.name in ["reward-model", "judge"] && !(has(object.spec.auxiliaryModels) && (!has(r.model) || object.spec.auxiliaryModels.exists(m, m.name == r.model))))))) ? '' : "spec.data.eval: has a reward whose model is not named in auxiliaryModels",
+      (!(((((((object.spec.?algorithm.?name.orValue("") in ["distill"]) || (object.spec.?algorithm.?advantage.orValue("") in ["none"])) && !(object.spec.?mode.orValue("") in ["evaluate"])) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.teacher)))) || ((object.spec.?algorithm.?teacherTopK.hasValue()) || (object.spec.?algorithm.?teacherWeight.hasValue()))) && !(object.spec.?algorithm.?teacher.hasValue())) && !(object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.teacher))))) ? '' : "spec.algorithm.teacher: required for distillation, unless each source of data.mixture names its own",
+      (!((object.spec.?algorithm.?teacher.hasValue()) && (!(has(object.spec.auxiliaryModels) && object.spec.auxiliaryModels.exists(m, m.name == object.spec.algorithm.teacher))))) ? '' : "spec.algorithm.teacher: names a teacher that auxiliaryModels lacks",
+      (!((object.spec.?data.?mixture.hasValue()) && (object.spec.data.mixture.exists(s, has(s.teacher) && !(has(object.spec.auxiliaryModels) && object.spec.auxiliaryModels.exists(m, m.name == s.teacher)))))) ? '' : "spec.data.mixture: names a teacher that auxiliaryModels lacks",
+      (!((object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.teacher))) && (object.spec.?mode.orValue("") in ["generate"]))) ? '' : "spec.data.mixture: has a teacher, but only the run that learns asks one; give it there as algorithm.teacher",
+      (!((((object.spec.?algorithm.?name.orValue("") in ["distill"]) && (object.spec.?algorithm.?groupSize.orValue(0) in [1])) && (((((object.spec.?rewards.hasValue()) || (object.spec.?workflow.hasValue())) || (object.spec.?environment.hasValue())) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.rewards) || has(item.workflow) || has(item.environment)))) || (object.spec.?mode.orValue("") in ["learn"]))) && (!(object.spec.?algorithm.?advantage.hasValue()) || (object.spec.?algorithm.?advantage.orValue("") in ["group-normalized", "group-centered", "leave-one-out", "leave-one-out-normalized"])))) ? '' : "spec.algorithm.groupSize: must be 2 or more to learn from the rewards too; to only measure them, set algorithm.advantage: none",
+      (!((object.spec.?environment.hasValue()) && (object.spec.?workflow.hasValue()))) ? '' : "spec.environment: give it or workflow, not both",
+      (!((object.spec.?workflow.hasValue()) && ((((object.spec.?data.?mixture.hasValue()) || (object.spec.?data.?eval.hasValue())) && !((object.spec.?data.?train.hasValue()) || ((object.spec.?data.?mixture.hasValue()) && !(object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((object.spec.?data.?eval.hasValue()) && !(object.spec.?data.?eval.hasValue() && object.spec.data.eval.all(item, has(item.workflow) || has(item.environment))))))) ? '' : "spec.workflow: would play nothing, since each set has its own",
+      (!((object.spec.?environment.hasValue()) && ((((object.spec.?data.?mixture.hasValue()) || (object.spec.?data.?eval.hasValue())) && !((object.spec.?data.?train.hasValue()) || ((object.spec.?data.?mixture.hasValue()) && !(object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.all(item, has(item.workflow) || has(item.environment)))))) && !((object.spec.?data.?eval.hasValue()) && !(object.spec.?data.?eval.hasValue() && object.spec.data.eval.all(item, has(item.workflow) || has(item.environment))))))) ? '' : "spec.environment: would play nothing, since each set has its own",
+      (!((object.spec.?data.?overlong.orValue("") in ["truncate-left"]) && ((((object.spec.?workflow.hasValue()) || (object.spec.?environment.hasValue())) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.workflow) || has(item.environment)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.workflow) || has(item.environment)))))) ? '' : "spec.data.overlong: a workflow gets a row's whole messages, which truncate-left cannot cut; use drop",
+      (!((object.spec.?cluster.?episodes.hasValue()) && !((((object.spec.?workflow.hasValue()) || (object.spec.?environment.hasValue())) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.workflow) || has(item.environment)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.workflow) || has(item.environment)))))) ? '' : "spec.cluster.episodes: the run has no workflow or environment to run there; remove it",
+      (!((object.spec.?sandbox.hasValue()) && (!((((object.spec.?workflow.hasValue()) || (object.spec.?environment.hasValue())) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.workflow) || has(item.environment)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.workflow) || has(item.environment)))) && !(((object.spec.?rewards.hasValue()) || (object.spec.?data.?mixture.hasValue() && object.spec.data.mixture.exists(item, has(item.rewards)))) || (object.spec.?data.?eval.hasValue() && object.spec.data.eval.exists(item, has(item.rewards))))))) ? '' : "spec.sandbox: the run has no workflow or reward to use it; remove it",
+      (!(((object.spec.?mode.orValue("") in ["learn"]) && (object.spec.?buffer.?kind.orValue("") in ["files", "sql"])) && !(((object.spec.?buffer.?path.hasValue()) || (object.spec.?buffer.?url.hasValue())) || (object.spec.?buffer.?urlVariable.hasValue())))) ? '' : "spec.buffer: the mode learn needs path, url or urlVariable, to find what another run wrote",
+      (!(((object.spec.?buffer.?kind.orValue("") in ["sql"]) && (object.spec.?storage.?uri.hasValue())) && !(((object.spec.?buffer.?path.hasValue()) || (object.spec.?buffer.?url.hasValue())) || (object.spec.?buffer.?urlVariable.hasValue())))) ? '' : "spec.buffer.path: SQLite cannot be in the object store of storage.uri; use kind: files, a url, or a path on a volume",
+      (!(((object.spec.?buffer.?url.hasValue()) || (object.spec.?buffer.?urlVariable.hasValue())) && (has(object.spec.env) && object.spec.env.exists(item, has(item.value) && (item.name == 'PGPASSWORD' || (has(object.spec.buffer.urlVariable) && item.name == object.spec.buffer.urlVariable)))))) ? '' : "spec.env: PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them",
+      (!((object.spec.?sweep.?stopLosers.hasValue()) && !((object.spec.?data.?eval.hasValue()) && (object.spec.?mode.orValue("") in ["train", "learn"])))) ? '' : "spec.sweep.stopLosers: compares evaluations during training, so it needs data.eval, and the mode train or learn",
+      (!has(object.spec.env) || object.spec.env.all(a, object.spec.env.exists_one(b, a.name == b.name))) ? '' : "spec.env: each name may be given once"
+      ]
+  - name: faultsFrom220
+    expression: |-
+      [
+      (!has(object.spec.mounts) || object.spec.mounts.all(a, object.spec.mounts.exists_one(b, a.mountPath == b.mountPath))) ? '' : "spec.mounts: each mountPath may be given once",
+      (!has(object.spec.services) || object.spec.services.all(a, object.spec.services.exists_one(b, a.name == b.name))) ? '' : "spec.services: each name may be given once",
+      (oldObject == null || (has(object.spec.mode) ? has(oldObject.spec.mode) && object.spec.mode == oldObject.spec.mode : !has(oldObject.spec.mode))) ? '' : "spec.mode: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.model) ? has(oldObject.spec.model) && object.spec.model == oldObject.spec.model : !has(oldObject.spec.model))) ? '' : "spec.model: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.algorithm.name) ? has(oldObject.spec.algorithm.name) && object.spec.algorithm.name == oldObject.spec.algorithm.name : !has(oldObject.spec.algorithm.name))) ? '' : "spec.algorithm.name: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.data) ? has(oldObject.spec.data) && object.spec.data == oldObject.spec.data : !has(oldObject.spec.data))) ? '' : "spec.data: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.storage) ? has(oldObject.spec.storage) && object.spec.storage == oldObject.spec.storage : !has(oldObject.spec.storage))) ? '' : "spec.storage: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.resumeFrom) ? has(oldObject.spec.resumeFrom) && object.spec.resumeFrom == oldObject.spec.resumeFrom : !has(oldObject.spec.resumeFrom))) ? '' : "spec.resumeFrom: cannot change; launch a new run",
+      (oldObject == null || (has(object.spec.algorithm) ? has(oldObject.spec.algorithm) && object.spec.algorithm == oldObject.spec.algorithm : !has(oldObject.spec.algorithm)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.algorithm: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.rewards) ? has(oldObject.spec.rewards) && object.spec.rewards == oldObject.spec.rewards : !has(oldObject.spec.rewards)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.rewards: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.auxiliaryModels) ? has(oldObject.spec.auxiliaryModels) && object.spec.auxiliaryModels == oldObject.spec.auxiliaryModels : !has(oldObject.spec.auxiliaryModels)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.auxiliaryModels: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.workflow) ? has(oldObject.spec.workflow) && object.spec.workflow == oldObject.spec.workflow : !has(oldObject.spec.workflow)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.workflow: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.environment) ? has(oldObject.spec.environment) && object.spec.environment == oldObject.spec.environment : !has(oldObject.spec.environment)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.environment: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.sandbox) ? has(oldObject.spec.sandbox) && object.spec.sandbox == oldObject.spec.sandbox : !has(oldObject.spec.sandbox)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.sandbox: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.warmUp) ? has(oldObject.spec.warmUp) && object.spec.warmUp == oldObject.spec.warmUp : !has(oldObject.spec.warmUp)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.warmUp: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.evaluation) ? has(oldObject.spec.evaluation) && object.spec.evaluation == oldObject.spec.evaluation : !has(oldObject.spec.evaluation)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.evaluation: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.buffer) ? has(oldObject.spec.buffer) && object.spec.buffer == oldObject.spec.buffer : !has(oldObject.spec.buffer)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.buffer: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.project) ? has(oldObject.spec.project) && object.spec.project == oldObject.spec.project : !has(oldObject.spec.project)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.project: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.monitors) ? has(oldObject.spec.monitors) && object.spec.monitors == oldObject.spec.monitors : !has(oldObject.spec.monitors)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.monitors: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.entrypoint) ? has(oldObject.spec.entrypoint) && object.spec.entrypoint == oldObject.spec.entrypoint : !has(oldObject.spec.entrypoint)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.entrypoint: can change only while the run is stopped or has ended; see kubectl nrl resume --help"
+      ]
+  - name: faultsFrom240
+    expression: |-
+      [
+      (oldObject == null || (has(object.spec.framework) ? has(oldObject.spec.framework) && object.spec.framework == oldObject.spec.framework : !has(oldObject.spec.framework)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.framework: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.code) ? has(oldObject.spec.code) && object.spec.code == oldObject.spec.code : !has(oldObject.spec.code)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.code: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.training) ? has(oldObject.spec.training) && object.spec.training == oldObject.spec.training : !has(oldObject.spec.training)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.training: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.rollout) ? has(oldObject.spec.rollout) && object.spec.rollout == oldObject.spec.rollout : !has(oldObject.spec.rollout)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.rollout: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.head) ? has(oldObject.spec.cluster.head) && object.spec.cluster.head == oldObject.spec.cluster.head : !has(oldObject.spec.cluster.head)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.head: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.trainer) ? has(oldObject.spec.cluster.trainer) && object.spec.cluster.trainer == oldObject.spec.cluster.trainer : !has(oldObject.spec.cluster.trainer)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.trainer: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.rewards) ? has(oldObject.spec.cluster.rewards) && object.spec.cluster.rewards == oldObject.spec.cluster.rewards : !has(oldObject.spec.cluster.rewards)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.rewards: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.episodes) ? has(oldObject.spec.cluster.episodes) && object.spec.cluster.episodes == oldObject.spec.cluster.episodes : !has(oldObject.spec.cluster.episodes)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.episodes: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.auxiliary) ? has(oldObject.spec.cluster.auxiliary) && object.spec.cluster.auxiliary == oldObject.spec.cluster.auxiliary : !has(oldObject.spec.cluster.auxiliary)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.auxiliary: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.topology) ? has(oldObject.spec.cluster.topology) && object.spec.cluster.topology == oldObject.spec.cluster.topology : !has(oldObject.spec.cluster.topology)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.topology: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.cluster.computeDomain) ? has(oldObject.spec.cluster.computeDomain) && object.spec.cluster.computeDomain == oldObject.spec.cluster.computeDomain : !has(oldObject.spec.cluster.computeDomain)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.cluster.computeDomain: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.checkpoints) ? has(oldObject.spec.checkpoints) && object.spec.checkpoints == oldObject.spec.checkpoints : !has(oldObject.spec.checkpoints)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.checkpoints: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.deadlines) ? has(oldObject.spec.deadlines) && object.spec.deadlines == oldObject.spec.deadlines : !has(oldObject.spec.deadlines)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.deadlines: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.debug) ? has(oldObject.spec.debug) && object.spec.debug == oldObject.spec.debug : !has(oldObject.spec.debug)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.debug: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.env) ? has(oldObject.spec.env) && object.spec.env == oldObject.spec.env : !has(oldObject.spec.env)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.env: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.envFrom) ? has(oldObject.spec.envFrom) && object.spec.envFrom == oldObject.spec.envFrom : !has(oldObject.spec.envFrom)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.envFrom: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.mounts) ? has(oldObject.spec.mounts) && object.spec.mounts == oldObject.spec.mounts : !has(oldObject.spec.mounts)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.mounts: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.fsGroup) ? has(oldObject.spec.fsGroup) && object.spec.fsGroup == oldObject.spec.fsGroup : !has(oldObject.spec.fsGroup)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.fsGroup: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.image) ? has(oldObject.spec.image) && object.spec.image == oldObject.spec.image : !has(oldObject.spec.image)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.image: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.profile) ? has(oldObject.spec.profile) && object.spec.profile == oldObject.spec.profile : !has(oldObject.spec.profile)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.profile: can change only while the run is stopped or has ended; see kubectl nrl resume --help"
+      ]
+  - name: faultsFrom260
+    expression: |-
+      [
+      (oldObject == null || (has(object.spec.queue) ? has(oldObject.spec.queue) && object.spec.queue == oldObject.spec.queue : !has(oldObject.spec.queue)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.queue: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.priority) ? has(oldObject.spec.priority) && object.spec.priority == oldObject.spec.priority : !has(oldObject.spec.priority)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.priority: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.services) ? has(oldObject.spec.services) && object.spec.services == oldObject.spec.services : !has(oldObject.spec.services)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.services: can change only while the run is stopped or has ended; see kubectl nrl resume --help",
+      (oldObject == null || (has(object.spec.resume) ? has(oldObject.spec.resume) && object.spec.resume == oldObject.spec.resume : !has(oldObject.spec.resume)) || (oldObject.spec.suspend || oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed', 'Suspended'])) ? '' : "spec.resume: can change only while the run is stopped or has ended; see kubectl nrl resume --help"
+      ]
+  - name: faults
+    expression: (variables.faultsFrom0 + variables.faultsFrom20 + variables.faultsFrom40 + variables.faultsFrom60 + variables.faultsFrom80
+      + variables.faultsFrom100 + variables.faultsFrom120 + variables.faultsFrom140 + variables.faultsFrom160 + variables.faultsFrom180
+      + variables.faultsFrom200 + variables.faultsFrom220 + variables.faultsFrom240 + variables.faultsFrom260).filter(fault,
+      fault != '').join(' | ')
+  validations:
+  - expression: variables.faults == ''
+    messageExpression: 'size(variables.faults) <= 5000 ? variables.faults : variables.faults.substring(0, 5000)'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rlruns.nrl.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  policyName: rlruns.nrl.dev
+  validationActions:
+  - Deny
 ---
 # Generated from crds/nrl_api by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1

@@ -1,7 +1,7 @@
 """Validation rules that are written once, and checked both by the API server, in CEL, and offline, in Python.
 
-The API server evaluates every rule at each write of the status too, and copies an object's schema whenever a rule reads
-one of its fields. So each predicate walks its path once.
+The API server evaluates a CRD's rules at each write of the status too, and copies an object's schema whenever one reads
+a field of it. So each predicate walks its path once, and most rules of `Spec` go to `admission_policy.py`.
 """
 
 import json

@@ -19,7 +19,7 @@ class _WithRules(GenerateJsonSchema):
         result.pop("description", None)  # A class's docstring is for developers. Users read the fields' descriptions.
         model = schema["cls"]
         if model.rules:
-            result["x-kubernetes-validations"] = [_validation(rule) for rule in model.rules]
+            result["x-kubernetes-validations"] = [validation(rule) for rule in model.rules]
         for field in model.model_fields.values():
             # An empty default makes the API server fill in the defaults below it.
             if isinstance(field.default_factory, type) and issubclass(field.default_factory, Document):
@@ -30,11 +30,12 @@ class _WithRules(GenerateJsonSchema):
         return value
 
 
-def _validation(rule: CelRule) -> Json:
-    validation = {"rule": rule.cel, "message": rule.message}
+def validation(rule: CelRule) -> Json:
+    """Returns the rule as an item of `x-kubernetes-validations`."""
+    item = {"rule": rule.cel, "message": rule.message}
     if rule.field:
-        validation["fieldPath"] = f".{rule.field}"
-    return validation
+        item["fieldPath"] = f".{rule.field}"
+    return item
 
 
 @cache

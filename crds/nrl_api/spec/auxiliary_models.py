@@ -114,13 +114,8 @@ def _model_rule_for_data_sets(key: str) -> ValidationRule:
 _HAS_MODELS = given("auxiliaryModels")
 _HAS_PODS = given("cluster.auxiliary")
 MAX_MODELS = 8
-# Written out, since Kubernetes 1.29 takes the result of `map` to be endless, and would refuse the CRD for its cost.
-_TENSOR_PARALLEL_TERMS = (
-    f"(size(self.auxiliaryModels) > {index} ? self.auxiliaryModels[{index}].tensorParallel : 0)"
-    for index in range(MAX_MODELS)
-)
 _GPUS_DO_NOT_DIVIDE = Predicate(
-    f"(self.cluster.auxiliary.gpus % ({' + '.join(_TENSOR_PARALLEL_TERMS)}) != 0)",
+    "(self.cluster.auxiliary.gpus % self.auxiliaryModels.map(model, int(model.tensorParallel)).sum() != 0)",
     lambda spec: bool(
         spec["cluster"]["auxiliary"]["gpus"] % sum(model["tensorParallel"] for model in spec["auxiliaryModels"])
     ),

@@ -9,11 +9,9 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 import nrl as client
 from e2e.cluster import tools
-from e2e.cluster.shell import until
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.launch import resuming, serving
 from kubectl_nrl.launch.follow import RunEndedError
@@ -22,7 +20,7 @@ from kubectl_nrl.storage.client import StorageClient
 from nrl_api.errors import UserError
 from tests.support.api_server import oldest_api_server
 from tests.support.bad_specs.runs import BAD_SPECS
-from tests.support.common import CHECKOUT, manifest, write_manifest
+from tests.support.common import manifest, write_manifest
 
 pytestmark = pytest.mark.slow
 NAMESPACES = (f"test-{number}" for number in count())
@@ -36,12 +34,7 @@ def server(tmp_path_factory):
         patch.setenv("PATH", os.environ["PATH"])
         patch.setenv("KUBECACHEDIR", str(tmp_path_factory.mktemp("cache")))
         tools.clients()
-        for file in CHECKOUT.glob("crds/*.yaml"):
-            server.request("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", yaml.safe_load(file.read_text()))
-        until(
-            "the CRDs",
-            lambda: all(server.serves(f"/apis/nrl.dev/v1alpha1/{kind}") for kind in ("rlruns", "rlprofiles")),
-        )
+        server.install_crds()
         yield server
 
 
@@ -91,15 +84,26 @@ def test_a_manifest_may_be_edited_once_its_run_is_at_rest(kubectl, phase):
     set_status(kubectl, "demo", phase)
     edits = {"training": {"steps": 200}, "cluster": {"rollout": {"replicas": 2, "cpu": 3}}}
     if phase == "Running":
-        with pytest.raises(KubectlError) as refusal:
+        with pytest.raises(KubectlError, match=r"spec\.training: can change only while the run is stopped"):
+            apply(training=edits["training"], cluster={"rollout": {"replicas": 1}})
+        with pytest.raises(KubectlError) as refusal:  # The CRD has these rules, and is checked before the policy.
             apply(**edits)
-        for words in ("spec.training: ", "all but replicas", "admitted at its size", "is stopped or has ended"):
+        for words in ("all but replicas", "admitted at its size", "is stopped or has ended"):
             assert words in str(refusal.value)
     else:
         apply(**edits)
         assert spec_of(kubectl)["training"]["steps"] == 200
-    with pytest.raises(KubectlError, match=r"spec\.model: .*cannot change"):
-        apply(model={"name": "other"})
+    with pytest.raises(KubectlError, match=r"(is invalid|Invalid\)): spec\.model: cannot change"):
+        apply(model={"name": "other"}, cluster={"rollout": {"replicas": 1}})
+
+
+def test_scaling_is_held_to_the_rules_of_an_edit(kubectl):
+    create(kubectl, "Running", queue="team", cluster={"rollout": {"replicas": 1}})
+    with pytest.raises(KubectlError, match="admitted at its size"):
+        kubectl("scale", "rlrun/demo", "--replicas=2")
+    create(kubectl, "Suspended", "generating", mode="generate", buffer={"kind": "files", "path": "/workspace/buffer"})
+    with pytest.raises(KubectlError, match="the engines take the pods of"):
+        kubectl("scale", "rlrun/generating", "--replicas=2")
 
 
 def test_a_finished_run_goes_on_with_changes(nrl, kubectl):

@@ -25,8 +25,12 @@ def test_every_list_is_bounded():
     assert [path for path, node in FIELDS.items() if node.get("type") == "array" and "maxItems" not in node] == []
 
 
-def test_the_crd_fits_the_annotation_that_kubectl_apply_writes():
-    assert len(json.dumps(generate.crd(), separators=(",", ":"))) < 2**18
+def test_each_object_fits_the_annotation_that_kubectl_apply_writes():
+    assert max(len(json.dumps(document, separators=(",", ":"))) for document in generate.run_manifests()) < 2**18
+
+
+def test_a_status_write_evaluates_few_rules_about_the_whole_spec():
+    assert len(ROOT["x-kubernetes-validations"]) + len(FIELDS["spec"]["x-kubernetes-validations"]) <= 20
 
 
 def test_what_a_preset_or_the_site_supplies_has_no_default_in_the_crd():

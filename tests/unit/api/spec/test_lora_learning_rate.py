@@ -31,7 +31,8 @@ def test_the_default_is_left_out_of_the_manifest_that_goes_to_the_cluster():
 
 
 def test_the_api_server_fills_in_no_learning_rate():
-    (version,) = yaml.load((CHECKOUT / "crds/rlruns.nrl.dev.yaml").read_text(), yaml.CSafeLoader)["spec"]["versions"]
+    crd = next(yaml.load_all((CHECKOUT / "crds/rlruns.nrl.dev.yaml").read_text(), yaml.CSafeLoader))
+    (version,) = crd["spec"]["versions"]
     training = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["training"]
     assert "default" not in training["properties"]["learningRate"]
     assert "learningRate" not in training["default"]
