@@ -4,6 +4,7 @@
                    ^      (or a buffer, or demonstrations)    │
                    └──────────────── weights ─────────────────┘
 
+With `rollout.maxStaleness`, the engines work on later steps' prompts and on evaluations while the train workers learn.
 A mode leaves out what it has no part for: `generate` has no learner, and SFT has no rollouts. A request to stop raises
 `Interrupted` from `watchdog.check`, and `attempt.py` then saves the last finished step.
 """
@@ -43,6 +44,7 @@ def train(run: Run) -> None:
                 batch = read_buffer(run, stopwatch)
             result = run.learn(batch, stopwatch)  # Advantages, forward and backward passes, and optimizer steps.
         run.finish_step(batch, result, stopwatch)
+        run.raise_error_of_rollouts()
 
         stopwatch = run.time_next_step()
         run.wait_for_save_before_offloading(stopwatch)
@@ -55,8 +57,7 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
     version = run.step if run.spec.learns else 0
     builder = BatchBuilder(run.inputs, run.state)
     while builder.needs_groups:
-        with stopwatch.phase("sync"):
-            rollouts.update_weights(version)  # Does nothing if the engines' weights are fresh enough.
+        sync_weights(run, rollouts, version, stopwatch)
         if run.stream:
             with stopwatch.phase("generate"):
                 run.stream.top_up(builder, version, run.total_steps)
@@ -64,13 +65,23 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
             builder.add(streamed.scored, streamed.generated, streamed.positions)
             continue
         with stopwatch.phase("generate"):
-            engine_version = rollouts.weight_version
-            for new_request in run.prompt_queue.new_requests(builder, version, engine_version, run.total_steps):
-                rollouts.submit(new_request)
-            request = run.prompt_queue.pop(builder.cursor)
+            request = builder.next_request()
+            rollouts.submit(request)
             groups = wait_for_rollouts(run, rollouts, request, version)
         builder.add(score(run, rollouts, request, groups, version, stopwatch), generated=groups)
     return builder.build()
+
+
+def sync_weights(run: Run, rollouts: RolloutManager, version: int, stopwatch: Stopwatch) -> None:
+    """Gives the engines newer weights if that is due. For an evaluation it is put off, as far as staleness allows."""
+    if version - rollouts.weight_version > run.spec.rollout.max_staleness and run.background_evaluation:
+        with stopwatch.between_steps("evaluate"):
+            wait_for_background_evaluation(run, rollouts)
+    with stopwatch.phase("sync"):
+        if run.background_evaluation and run.background_evaluation.needs_weights:
+            rollouts.replace_lost_engines(version)
+        else:
+            rollouts.update_weights(version)
 
 
 def wait_for_round(run: Run, rollouts: RolloutManager, stream: RolloutStream, stopwatch: Stopwatch) -> Round:
@@ -80,7 +91,7 @@ def wait_for_round(run: Run, rollouts: RolloutManager, stream: RolloutStream, st
             if ready := stream.take_round(run.step):
                 return ready
             while not stream.has_unscored_groups:
-                serve_while_waiting(run, rollouts, run.step, has_advanced=stream.collect(_STREAM_POLL_SECONDS))
+                serve_while_waiting(run, rollouts, run.step, has_advanced=run.collect_rollouts(_STREAM_POLL_SECONDS))
         with stopwatch.phase("score"), run.watchdog.interruptible():
             stream.score(run.trainer_state(run.step))
 
@@ -125,6 +136,9 @@ def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:
                     has_waited = True
                 run.watchdog.check()
                 run.save_if_requested()
+                if run.collect_rollouts(seconds=0):
+                    run.watchdog.advance()
+                record_background_evaluation(run)
                 time.sleep(_BUFFER_POLL_SECONDS)
         require_comparable(groups, run.spec.algorithm)
         builder.add(groups)
@@ -132,20 +146,30 @@ def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:
 
 
 def evaluate_if_due(run: Run, stopwatch: Stopwatch) -> None:
-    """Evaluates the last finished step if it is due. An evaluation that a stop cut short is due again on resuming."""
+    """Evaluates the last finished step, or begins to, if it is due. One that a stop cut short is due again."""
     if not run.spec.data.eval:
         return
     with stopwatch.between_steps("evaluate"):  # Also if none is due, so that every step has the metric.
-        if run.schedule.evaluates(run.state) and not run.metrics_writer.evaluation(run.step):
+        is_due = run.schedule.evaluates(run.state)
+        if run.rollouts and (is_due or run.step == run.total_steps):
+            wait_for_background_evaluation(run, run.rollouts)
+        record_background_evaluation(run)
+        if run.background_evaluation or run.metrics_writer.evaluation(run.step):
+            return
+        if not is_due and not run.schedule.is_evaluation_overdue(run.step, run.metrics_writer.last_evaluated_step):
+            return
+        if run.rollouts and run.schedule.evaluates_in_background(run.state):
+            run.watchdog.advance(f"syncing weights for the evaluation of step {run.step}")
+            run.rollouts.update_weights(run.step, allow_stale=False)
+            run.background_evaluation = evaluation.begin_in_background(run, run.rollouts)
+        else:
             evaluate(run, run.step)
-            if run.checkpointer and run.step:
-                run.checkpointer.add_metrics(run.step, run.metrics_writer.evaluation(run.step))
 
 
 def evaluate(run: Run, step: int) -> None:
     """Measures the trainer's weights on each evaluation set, and records the results as those of `step`."""
     run.reporter.evaluating(step)
-    metrics: dict[str, float] = {}
+    metrics_by_set = {}
     for eval_set in run.spec.data.eval or ():
         stopwatch = Stopwatch(run.watchdog.advance, f"the evaluation of step {step} on {eval_set.name}")
         if run.rollouts:
@@ -158,15 +182,34 @@ def evaluate(run: Run, step: int) -> None:
                 run.rollout_writer.add(GeneratedRows(step, "eval", generated, scored, first_group_index=num_generated))
                 num_generated += len(generated)
                 groups += scored
-            results = definitions.evaluation_metrics(groups, len(prompts), eval_set, run.spec)
+            metrics_by_set[eval_set.name] = definitions.evaluation_metrics(groups, len(prompts), eval_set, run.spec)
         else:
-            results = evaluation.supervised_metrics(run, eval_set, stopwatch)
-        metrics |= {f"eval/{eval_set.name}/{name}": value for name, value in results.items()}
+            metrics_by_set[eval_set.name] = evaluation.supervised_metrics(run, eval_set, stopwatch)
     if run.rollouts:
         run.rollouts.offload_engines()
-    run.rollout_writer.flush()  # An evaluation that has its metrics is not repeated.
-    run.metrics_writer.add_evaluation(step, metrics)
-    run.reporter.evaluation(step, run.metrics_writer.evaluations)
+    evaluation.record(run, step, metrics_by_set)
+
+
+def wait_for_background_evaluation(run: Run, rollouts: RolloutManager) -> None:
+    """Waits until the one under way, if there is one, has all of its completions."""
+    under_way = run.background_evaluation
+    if not under_way:
+        return
+    run.watchdog.advance(f"generating for the evaluation of step {under_way.step}")
+    while under_way.is_generating:
+        serve_while_waiting(run, rollouts, run.step, has_advanced=run.collect_rollouts(_STREAM_POLL_SECONDS))
+
+
+def record_background_evaluation(run: Run) -> None:
+    """Scores what the one under way has generated so far, and records its results once it has ended."""
+    under_way = run.background_evaluation
+    if not under_way:
+        return
+    with run.watchdog.interruptible():
+        under_way.score(run.trainer_state(under_way.step))
+    if not under_way.is_generating:
+        evaluation.record_from_background(run, under_way)
+        run.background_evaluation = None
 
 
 def generate_with_newest_weights(
@@ -187,7 +230,7 @@ def save_if_due(run: Run, stopwatch: Stopwatch) -> None:
         return
     with stopwatch.between_steps("save"):
         checkpointer.poll()
-        may_be_best = run.spec.best_checkpoint.metric in run.metrics_writer.evaluation(run.step)
+        may_be_best = evaluation.may_make_best_checkpoint(run)
         guards_long_step = run.schedule.next_step_needs_checkpoint(run.step, run.metrics_writer.rows[-1])
         if checkpointer.is_requested(run.step) or checkpointer.is_due(run.step) or may_be_best or guards_long_step:
             run.save(wait=run.step == run.total_steps)

@@ -130,6 +130,11 @@ class TrainingSpec(Spec):
         return self._episode_tokens(max([self.rollout.max_new_tokens, *own_limits]))
 
     @property
+    def may_evaluate_in_background(self) -> bool:
+        """Whether the trainer can take steps while the engines keep an earlier step's weights."""
+        return bool(self.rollout.max_staleness or (self.mode == "learn" and self.cluster.rollout))
+
+    @property
     def episodes_run_in_lockstep(self) -> bool:
         """Whether all episodes take each turn together, which lets a run on CPUs repeat bit for bit."""
         engines_have_gpus = (self.cluster.rollout or self.cluster.trainer).gpus

@@ -49,6 +49,7 @@ class FakeTrainGroup(TrainGroup):
         if self.observer.should_abort(seconds_left=10**6):
             raise PassAborted
         self.workers[0].happen("update" if lr else "measure")
+        self.observer.on_wait()
         self.observer.on_pass_end(ModelPass(role, [[samples]], updated=lr is not None, seconds=0))
         return UpdateResult(loss=0.5, means={}, grad_norm=1)
 
@@ -58,6 +59,8 @@ class FakeTrainGroup(TrainGroup):
     def begin_save(self, folder, contents, commit, copy):
         manifest = commit.args[-1]
         self.workers[0].manifests.append(manifest)
+        if self.workers[0].commits_checkpoints:
+            commit({})
         self.workers[0].happen(f"save {manifest.step}")
 
     def save_result(self, wait, deadline=None):
@@ -71,6 +74,7 @@ class Driver:
         self.events = []
         self.manifests = []
         self.after = {}
+        self.commits_checkpoints = False  # If so, each is in the run directory, without any tensors.
         self.channel = SimpleNamespace(save_request=None, send=Mock())
         training = {"steps": 3, "batchSize": 2} | changes.pop("training", {})
         data = {"train": {"path": str(project / "sums.jsonl")}} | changes.pop("data", {})

@@ -94,13 +94,23 @@ class Checkpointer:
         """Whether a checkpoint of `step` is complete, or is being written."""
         return step == self.saved_step or self._is_saving(step)
 
-    def save(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
-        """Saves the manifest's step. Without `wait`, it returns once the workers have copied their tensors."""
+    def save(
+        self,
+        manifest: CheckpointManifest,
+        micro_batch_seconds: float,
+        *,
+        wait: bool = False,
+        spared_step: int | None = None,
+    ) -> None:
+        """Saves the manifest's step. Without `wait`, it returns once the workers have copied their tensors.
+
+        The checkpoint of `spared_step` is not pruned.
+        """
         in_background = self.settings.background and not wait
         if not self._is_saving(manifest.step):
             self.wait()
             if manifest.step != self.saved_step:
-                self._begin(manifest, micro_batch_seconds, copy=in_background)
+                self._begin(manifest, micro_batch_seconds, spared_step, copy=in_background)
         self._check_save(wait=not in_background)
 
     def poll(self) -> None:
@@ -112,9 +122,9 @@ class Checkpointer:
         self._check_save(wait=True, deadline=deadline)
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """Adds an evaluation's results to a checkpoint that a stop or a request had saved before they were known."""
+        """Adds an evaluation's results to the step's checkpoint, if one was saved before they were known."""
         self._check_save(wait=self._is_saving(step))
-        if self.saved_step != step:
+        if self.saved_step is None or self.saved_step < step:
             return
         with suppress(OSError):  # The checkpoint then only cannot be the best.
             stored = checkpoints.read(self.directory.checkpoints.folder(step))
@@ -136,7 +146,9 @@ class Checkpointer:
     def _is_saving(self, step: int) -> bool:
         return self._under_way is not None and self._under_way.step == step
 
-    def _begin(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, copy: bool) -> None:
+    def _begin(
+        self, manifest: CheckpointManifest, micro_batch_seconds: float, spared_step: int | None, *, copy: bool
+    ) -> None:
         self._last_began_at = time.monotonic()
         save = _Save(manifest.step, micro_batch_seconds)
         try:
@@ -146,7 +158,7 @@ class Checkpointer:
         except OSError as error:
             self._on_save_end(save, SaveResult.after(0, error))
             return
-        commit = partial(_commit_checkpoint, self.directory, self.attempt, self.settings, folder, manifest)
+        commit = partial(_commit_checkpoint, self.directory, self.attempt, self.settings, spared_step, folder, manifest)
         self.train_group.begin_save(folder, TrainState.from_manifest(manifest).contents, commit, copy=copy)
         self._under_way = save
 
@@ -207,6 +219,7 @@ def _commit_checkpoint(
     directory: RunDirectory,
     attempt: int,
     settings: Checkpoints,
+    spared_step: int | None,
     folder: Path,
     manifest: CheckpointManifest,
     files: dict[str, StoredFile],
@@ -218,6 +231,6 @@ def _commit_checkpoint(
     directory.require_not_superseded(attempt)
     directory.checkpoints.commit(folder, manifest.model_copy(update={"files": files}))
     try:
-        directory.checkpoints.prune(settings)
+        directory.checkpoints.prune(settings, spared_step)
     except OSError as error:  # The next save prunes again.
         log.warning("Could not remove an old checkpoint: %s", error)

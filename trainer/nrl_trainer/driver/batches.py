@@ -52,40 +52,6 @@ def read_demonstrations(inputs: RunInputs, state: TrainState) -> Batch:
     return Batch(state.cursor + batch_size, examples=rows.take(state.cursor, batch_size))
 
 
-class PromptQueue:
-    """The rollout requests of a run that does not stream, one for each round of prompts that is under way."""
-
-    def __init__(self, inputs: RunInputs) -> None:
-        self._inputs = inputs
-        self._requests: dict[int, RolloutRequest] = {}  # By the cursor at which each begins.
-
-    def new_requests(
-        self, builder: "BatchBuilder", trainer_version: int, engine_version: int, total_steps: int
-    ) -> list[RolloutRequest]:
-        """Returns those not yet made, of the builder's next round and each later one that engines may generate."""
-        spec = self._inputs.spec
-        cursor = builder.cursor
-        round_size = spec.round_size
-        last_step = min(engine_version + 1 + spec.rollout.max_staleness, total_steps)
-        end = cursor + (last_step - trainer_version) * round_size
-        new_requests = {
-            start: RolloutRequest(
-                builder.prompts_of_round(start),
-                spec.algorithm.group_size,
-                seed=(spec.training.seed, start // round_size + 1),
-                max_staleness=spec.rollout.max_staleness,
-                min_group_size=spec.algorithm.min_group_size,
-            )
-            for start in range(cursor, end, round_size)
-            if start not in self._requests
-        }
-        self._requests |= new_requests
-        return list(new_requests.values())
-
-    def pop(self, cursor: int) -> RolloutRequest:
-        return self._requests.pop(cursor)
-
-
 class BatchBuilder:
     """Fills the batch of the step after `state` with the groups that `algorithm.sampling` keeps, in rounds."""
 
@@ -116,10 +82,15 @@ class BatchBuilder:
         max_rounds = 1 if algorithm.sampling == "all" else algorithm.max_rounds
         return len(self._kept) < self._batch_size and self._rounds < max_rounds
 
-    def prompts_of_round(self, cursor: int) -> list[Prompt]:
-        """Returns the prompts of the round that begins at `cursor`."""
-        offset = cursor - self.cursor
-        return self.prompts_at(self.upcoming(offset + self._spec.round_size)[offset:])
+    def next_request(self) -> RolloutRequest:
+        """Returns the request for the next round, in a run that does not stream."""
+        spec = self._spec
+        return RolloutRequest(
+            self.prompts_at(self.upcoming(spec.round_size)),
+            spec.algorithm.group_size,
+            seed=(spec.training.seed, self.cursor // spec.round_size + 1),
+            min_group_size=spec.algorithm.min_group_size,
+        )
 
     def upcoming(self, count: int) -> list[int]:
         """Returns the positions in the data of the next `count` prompts that no round has had."""

@@ -1,19 +1,25 @@
-"""Divides an evaluation set into chunks, between which the run can stop and within which memory stays bounded."""
+"""The parts of an evaluation: its chunks, between which the run can stop, and the recording of its results."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer.data.dataset import RowSource
+from nrl_trainer.driver.background_evaluation import BackgroundEvaluation
 from nrl_trainer.driver.run import Run
 from nrl_trainer.experience import Prompt
+from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
+from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.samples import SamplingFilter
+from nrl_trainer.stored_rollouts.rows import GeneratedRows
 
+log = logging.getLogger(__name__)
 _MAX_CHUNK_SIZE = 1024  # In completions, or in rows of demonstrations.
 
 
@@ -63,3 +69,50 @@ def supervised_metrics(run: Run, eval_set: EvalSet, stopwatch: Stopwatch) -> dic
         weighted_sums.update({name: weight * value for name, value in metrics.items()})
         total_weight += weight
     return {name: weighted_sum / total_weight for name, weighted_sum in weighted_sums.items()}
+
+
+def begin_in_background(run: Run, rollouts: RolloutManager) -> BackgroundEvaluation:
+    """Sets the engines, which hold the weights of the last finished step, to work on its evaluation."""
+    log.info("Evaluating step %d in the background", run.step)
+    requests = (
+        (eval_set, request)
+        for eval_set in run.spec.data.eval or ()
+        for request in rollout_requests(run.spec, eval_set, run.inputs.data.eval_prompts[eval_set.name])
+    )
+    return BackgroundEvaluation(run.step, requests, rollouts)
+
+
+def record_from_background(run: Run, ended: BackgroundEvaluation) -> None:
+    """Records the completions and the metrics of a background evaluation, unless it was abandoned."""
+    if ended.is_abandoned:
+        log.warning("Step %d is not evaluated, since all engines with its weights were lost", ended.step)
+        return
+    metrics_by_set = {}
+    for eval_set in run.spec.data.eval or ():
+        generated = ended.generated[eval_set.name]
+        scored = ended.scored[eval_set.name]
+        run.rollout_writer.add(GeneratedRows(ended.step, "eval", generated, scored))
+        metrics_by_set[eval_set.name] = definitions.evaluation_metrics(scored, len(generated), eval_set, run.spec)
+    record(run, ended.step, metrics_by_set)
+
+
+def record(run: Run, step: int, metrics_by_set: Mapping[str, Mapping[str, float]]) -> None:
+    """Puts an evaluation's results into the run directory, the status, the monitors and the step's checkpoint."""
+    metrics = {
+        f"eval/{set_name}/{name}": value
+        for set_name, set_metrics in metrics_by_set.items()
+        for name, value in set_metrics.items()
+    }
+    run.rollout_writer.flush()  # An evaluation that has its metrics is not repeated.
+    run.metrics_writer.add_evaluation(step, metrics)
+    run.reporter.evaluation(step, run.metrics_writer.evaluations)
+    if run.checkpointer and step:
+        run.checkpointer.add_metrics(step, metrics)
+
+
+def may_make_best_checkpoint(run: Run) -> bool:
+    """Whether an evaluation of the last finished step has, or will have, the metric that chooses the best one."""
+    metric = run.spec.best_checkpoint.metric
+    if run.background_evaluation and run.background_evaluation.step == run.step:
+        return metric.startswith("eval/")
+    return metric in run.metrics_writer.evaluation(run.step)

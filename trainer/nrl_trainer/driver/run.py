@@ -13,7 +13,8 @@ from nrl_trainer.backends.protocol import PassAborted
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
 from nrl_trainer.checkpointing.train_state import ReferenceSource, TrainState
 from nrl_trainer.driver import throughput
-from nrl_trainer.driver.batches import Batch, PromptQueue
+from nrl_trainer.driver.background_evaluation import BackgroundEvaluation
+from nrl_trainer.driver.batches import Batch
 from nrl_trainer.driver.gpu_metrics import GpuMetrics
 from nrl_trainer.driver.learner import Learner, StepResult
 from nrl_trainer.driver.pass_supervisor import PassSupervisor, seconds_to_finish
@@ -72,10 +73,11 @@ class Run:
         self.resume_point = resume_point  # The checkpoint that the train workers loaded, if any.
         self._teachers = teachers
         self.schedule = StepSchedule(inputs)
-        self.prompt_queue = PromptQueue(inputs)
         self.stream: RolloutStream | None = None
         if rollouts and self.spec.mode == "train" and self.spec.rollout.max_staleness:
             self.stream = RolloutStream(self.spec, rollouts, inputs.scorer)
+        self.background_evaluation: BackgroundEvaluation | None = None  # The one under way.
+        self._error_while_learning: Exception | None = None
         self._state = state
         # False while the train workers work. It stays so after a failure, and after a step that was aborted with some
         # of its updates applied.
@@ -128,6 +130,21 @@ class Run:
             with stopwatch.phase("buffer"):
                 self.inputs.buffer.put(self.step + 1, batch.groups)
 
+    def collect_rollouts(self, seconds: float) -> bool:
+        """Waits up to `seconds` for the groups that are under way in the background. Returns whether any work ended."""
+        has_advanced = False
+        if self.background_evaluation and self.background_evaluation.is_generating:
+            has_advanced = self.background_evaluation.collect(seconds)
+            seconds = 0
+        if self.stream:
+            has_advanced |= self.stream.collect(seconds)
+        return has_advanced
+
+    def raise_error_of_rollouts(self) -> None:
+        """Raises the error that the rollouts met while the last step was learning, if there was one."""
+        if self._error_while_learning:
+            raise self._error_while_learning
+
     def learn(self, batch: Batch, stopwatch: Stopwatch) -> StepResult:
         """Trains on the batch, if the run learns. A stop aborts a step that would not end within the grace period."""
         if not (self.learner and self.checkpointer):
@@ -137,9 +154,8 @@ class Run:
             with stopwatch.phase("score"), self.watchdog.interruptible():
                 groups = self._teachers.score(groups)
         seconds_after_stop = seconds_to_finish(self.spec.checkpoints)
-        background_work = self.stream.collect_while_learning if self.stream else None
         supervisor = PassSupervisor(
-            self.watchdog, seconds_after_stop, self.checkpointer.covers(self.step), background_work
+            self.watchdog, seconds_after_stop, self.checkpointer.covers(self.step), self._collect_while_learning
         )
         with stopwatch.phase("learn"):
             if self.rollouts:
@@ -224,7 +240,9 @@ class Run:
             hub_commits=self.inputs.hub_commits or None,
         )
         stages = self.spec.training.parallelism.pipeline  # A stop waits for a micro-batch to go through them all.
-        self.checkpointer.save(manifest, stages * self._micro_batch_seconds, wait=wait)
+        # The step that is being evaluated may turn out to be the best.
+        spared_step = self.background_evaluation.step if self.background_evaluation else None
+        self.checkpointer.save(manifest, stages * self._micro_batch_seconds, wait=wait, spared_step=spared_step)
 
     def save_if_requested(self) -> None:
         """Reports a save that has ended, and begins one that a user asks for, unless the trainer is offloaded."""
@@ -256,6 +274,15 @@ class Run:
     def close(self) -> None:
         if self.rollouts:
             self.rollouts.close()
+
+    def _collect_while_learning(self) -> None:
+        """Lets waiting work take the place of what has ended. An error must not cost the step under way."""
+        if self._error_while_learning:
+            return
+        try:
+            self.collect_rollouts(seconds=0)
+        except Exception as error:  # noqa: BLE001 - `raise_error_of_rollouts` raises it
+            self._error_while_learning = error
 
     @property
     def _offloads_trainer(self) -> bool:

@@ -42,6 +42,20 @@ class StepSchedule:
             return True
         return state.step % evaluation.every_steps == 0 or state.step == self.warm_up_steps
 
+    def evaluates_in_background(self, state: TrainState) -> bool:
+        """Whether training goes on during an evaluation of `state`.
+
+        It waits for that of step 0, since no later step could stand in for the baseline if a stop cut that short.
+        """
+        return self._spec.may_evaluate_in_background and 0 < state.step < self.total_steps(state)
+
+    def is_evaluation_overdue(self, step: int, last_evaluated: int) -> bool:
+        """Whether a background evaluation of an earlier step was lost, so that `step` is evaluated in its place."""
+        last_due = step - step % self._spec.evaluation.every_steps
+        if step >= self.warm_up_steps:
+            last_due = max(last_due, self.warm_up_steps)
+        return self._spec.may_evaluate_in_background and last_evaluated < last_due
+
     def next_step_needs_checkpoint(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Whether `step`, which had these metrics, must be saved so that a stop can abort the step after it.
 

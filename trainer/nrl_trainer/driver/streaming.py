@@ -18,6 +18,8 @@ from nrl_trainer.rollout.manager import RolloutManager, require_fresh
 from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.samples import derive_seed
 
+_MAX_NEW_ROUNDS = 2  # For each one that the trainer takes.
+
 
 @dataclass(frozen=True)
 class _ScoredGroup:
@@ -55,17 +57,23 @@ class RolloutStream:
         self._positions: dict[RolloutRequest, dict[int, int]] = {}  # Of each request's unfinished rows.
         self._unscored: dict[int, Group] = {}
         self._submitted_round_of: dict[int, _SubmittedRound] = {}  # By each position that has yet to be scored.
-        self._error: Exception | None = None
 
     @property
     def has_unscored_groups(self) -> bool:
         return bool(self._unscored)
 
     def top_up(self, builder: BatchBuilder, version: int, total_steps: int) -> None:
-        """Sets the engines to work on as many more prompts as can be learned from in time."""
+        """Sets the engines to work on more prompts, as far as the trainer needs them and can learn from them in time.
+
+        Groups that lie ready only grow stale. So the engines get further ahead by a round whenever none has ended, and
+        fall back by one whenever two rounds have.
+        """
         spec = self._spec
         engine_version = self._rollouts.weight_version
-        num_wanted = len(self._schedule) + self._schedule.room(version, engine_version, total_steps)
+        self.collect(seconds=0)
+        num_ended = self._schedule.num_finished + len(self._unscored)
+        num_needed = max(0, _MAX_NEW_ROUNDS * spec.round_size - num_ended)
+        num_wanted = len(self._schedule) + min(num_needed, self._schedule.room(version, engine_version, total_steps))
         new_positions = [position for position in builder.upcoming(num_wanted) if position not in self._schedule]
         for start in range(0, len(new_positions), spec.round_size):
             positions = new_positions[start : start + spec.round_size]
@@ -79,8 +87,6 @@ class RolloutStream:
 
     def collect(self, seconds: float) -> bool:
         """Waits up to `seconds` for groups to end. Returns whether any work has, so that the run is not stalled."""
-        if self._error:
-            raise self._error
         if not self._positions:
             return False
         progress = self._rollouts.poll_groups(list(self._positions), seconds)
@@ -90,13 +96,6 @@ class RolloutStream:
             if not unfinished_rows:
                 del self._positions[finished.request]
         return progress.advanced
-
-    def collect_while_learning(self) -> None:
-        """Lets waiting episodes take the places of those that have ended. An error must not cost the step under way."""
-        try:
-            self.collect(seconds=0)
-        except Exception as error:  # noqa: BLE001 - the next `collect` raises it
-            self._error = error
 
     def score(self, state: TrlTrainerState) -> None:
         """Runs the rewards on the groups that have ended since the last call.

@@ -44,6 +44,11 @@ class MetricsWriter:
         self._unwritten_evaluations = _Backlog(AppendableFile(directory.evaluations_file))
         self._failing = False
 
+    @property
+    def last_evaluated_step(self) -> int:
+        """The step of the last evaluation, or 0 before the first."""
+        return int(self.evaluations[-1]["step"]) if self.evaluations else 0
+
     def add(self, step: int, metrics: Row, samples: Sequence[Json]) -> None:
         """Records a step's metrics and its samples. A failure to write them is only logged."""
         self.rows.append({"step": step, **metrics})

@@ -27,6 +27,10 @@ class GroupSchedule(Generic[Result]):
     def __contains__(self, position: int) -> bool:
         return position in self._deadlines
 
+    @property
+    def num_finished(self) -> int:
+        return len(self._results)
+
     def room(self, version: int, engine_version: int, total_steps: int) -> int:
         """Returns how many more groups may begin, if the trainer is about to take a round with `version`."""
         last_version = min(engine_version + self._max_staleness, total_steps - 1)

@@ -80,7 +80,7 @@ class RolloutManager:
         """Waits a fraction of a second for a request's groups. `version` is that of the trainer's weights."""
         progress = self._sampler.poll(request)
         self._num_replays += progress.num_replays
-        require_fresh(progress.groups or (), version, request.max_staleness)
+        require_fresh(progress.groups or (), version, max_staleness=0)
         return progress
 
     def poll_groups(self, requests: Sequence[RolloutRequest], seconds: float) -> StreamProgress:

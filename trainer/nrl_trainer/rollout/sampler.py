@@ -16,11 +16,14 @@ class RolloutRequest:
     group_size: int
     seed: tuple[object, ...]  # With the row and the episode's number, it fixes all that is random.
     temperature: float | None = None  # None is `rollout.temperature`.
-    max_staleness: int = 0  # By how many steps the engines' weights may lag behind the trainer's.
     min_group_size: int = 1  # A group with fewer scored episodes is left out.
     eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
     max_new_tokens: int | None = None  # None is `rollout.maxNewTokens`.
     streams: bool = False  # Whether its groups are taken one by one, with `poll_groups`.
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.eval_filter is not None
 
     @property
     def rotation(self) -> int:

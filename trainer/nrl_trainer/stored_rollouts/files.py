@@ -35,8 +35,12 @@ class RolloutFiles:
         self._newest_size = 0
 
     def rewind(self, step: int, evaluated_steps: Collection[int]) -> None:
-        """Removes the rows of later steps and of unfinished evaluations, which are the last that were written."""
+        """Removes the rows of later steps and of unfinished evaluations, which are the last that were written.
+
+        Only the rows of the last finished evaluation may have come after them, if that ran in the background.
+        """
         owned = self._directory.owned
+        last_evaluated = max(evaluated_steps, default=-1)
         for file in reversed(list(self._full_files)):
             if not owned.owns(file.path):
                 log.warning("%s was changed, so nrl leaves it, although its steps may be taken again", file.path)
@@ -55,7 +59,11 @@ class RolloutFiles:
             if finished.num_rows < table.num_rows:
                 size = self._write(file.path, finished)
                 self._full_files[self._full_files.index(file)] = file._replace(size=size)
-            return
+            is_last_evaluation = compute.and_(
+                compute.equal(finished["split"], "eval"), compute.equal(finished["step"], last_evaluated)
+            )
+            if not compute.all(is_last_evaluation).as_py():
+                return
 
     def append(self, table: pa.Table) -> None:
         """Adds rows. After an error they count as not added, and the file has all of them or none."""

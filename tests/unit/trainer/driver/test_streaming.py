@@ -3,10 +3,8 @@
 import random
 from collections import Counter
 from itertools import count
-from unittest.mock import Mock
 
 import pytest
-from ray.exceptions import RayActorError
 
 from nrl_api.errors import UserError
 from nrl_api.storage.records import CheckpointManifest
@@ -14,84 +12,19 @@ from nrl_trainer.actors.engine_worker import EngineReport
 from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.data.position_order import PositionOrder
 from nrl_trainer.driver.watchdog import Interrupted
-from nrl_trainer.rollout import router as router_module
 from nrl_trainer.rollout.group_schedule import GroupSchedule
-from nrl_trainer.rollout.router import EngineRouter
 from nrl_trainer.samples import Completion
 from tests.support.common import write_rows
 from tests.support.trainer.loop_driver import Driver
+from tests.support.trainer.simulated_engines import SimulatedEngine, World, simulate_calls
 
 STEPS = 12
 BATCH_SIZE = 3
 
 
-class SimulatedEngine:
-    """Each call is one tick of its time. A tenth of its batches take many ticks."""
-
-    def __init__(self, world):
-        self._world = world
-        self._ticks_left = {}
-        self._completions = {}
-        self._num_completions = 0
-        self._is_dead = False
-
-    def exchange(self, new_batches, *_):
-        rng = self._world.rng
-        self._is_dead |= rng.random() < 0.01
-        if self._is_dead:
-            return RayActorError()
-        for batch_id, requests in new_batches.items():
-            self._ticks_left[batch_id] = rng.randint(20, 60) if rng.random() < 0.1 else rng.randint(1, 3)
-            lengths = [rng.randint(1, 2) for _ in requests]
-            version = self._world.version
-            self._completions[batch_id] = [Completion([5] * n, [-1.0] * n, weight_version=version) for n in lengths]
-        self._ticks_left = {batch_id: ticks - 1 for batch_id, ticks in self._ticks_left.items() if ticks}
-        ended = {key: self._completions.pop(key) for key, ticks in self._ticks_left.items() if not ticks}
-        self._num_completions += len(ended)
-        return EngineReport(ended, self._num_completions)
-
-
-class SimulatedCall:
-    def __init__(self, result):
-        self.result = result
-
-    def get(self):
-        if isinstance(self.result, Exception):
-            raise self.result
-        return self.result
-
-
-class World:
-    """The engines of one attempt. It stands for their pool, and replaces each that has died."""
-
-    def __init__(self, rng):
-        self.rng = rng
-        self.router = EngineRouter([SimulatedEngine(self) for _ in range(2)], replaceable=True)
-        self.router.version = 0  # `Driver` sets it at each sync.
-        self.num_deaths = 0
-
-    @property
-    def version(self):
-        return self.router.version
-
-    def reconcile(self):
-        """Does nothing, since `admit_loaded_engines` does it all."""
-
-    def admit_loaded_engines(self):
-        num_missing = 2 - len(self.router.engines)
-        self.num_deaths += num_missing
-        for _ in range(num_missing):
-            self.router.add_engine(SimulatedEngine(self))
-        return bool(num_missing)
-
-
 @pytest.fixture
 def simulated_calls(monkeypatch):
-    monkeypatch.setattr(router_module, "remote", lambda engine, _, *args: SimulatedCall(engine.exchange(*args)))
-    monkeypatch.setattr(router_module, "finished", lambda calls, _: list(calls))
-    monkeypatch.setattr(router_module, "result_of", SimulatedCall.get)
-    monkeypatch.setattr(router_module, "time", Mock())
-    monkeypatch.setattr("nrl_trainer.rollout.manager._NO_ENGINE_PAUSE_SECONDS", 0)
+    simulate_calls(monkeypatch)
 
 
 def train_with_crashes(folder, project, rng, changes):
@@ -209,8 +142,9 @@ def applies_where_the_row_says(completions, applies):
 @pytest.mark.usefixtures("simulated_calls")
 @pytest.mark.parametrize("failing_rows_of_three", [1, 2])
 def test_errors_count_as_a_share_of_the_prompts_and_not_of_the_groups_that_end_first(
-    tmp_path, project, failing_rows_of_three
+    tmp_path, project, monkeypatch, failing_rows_of_three
 ):
+    monkeypatch.setattr("nrl_trainer.driver.streaming._MAX_NEW_ROUNDS", 3)  # Their first rows make up a round.
     rows = [{"prompt": f"{number}?", "applies": number % 3 >= failing_rows_of_three} for number in range(99)]
     write_rows(tmp_path / "rows.jsonl", rows)
     world = World(random.Random(0))
@@ -231,3 +165,29 @@ def test_errors_count_as_a_share_of_the_prompts_and_not_of_the_groups_that_end_f
         driver.train()
         assert driver.run.step == 4
         assert driver.run.state.cursor == 15  # The first round had only errors.
+
+
+def test_engines_that_keep_up_with_the_trainer_stay_one_step_ahead(tmp_path, project):
+    driver = Driver(tmp_path, project, training={"steps": 8}, rollout={"maxStaleness": 4})
+    driver.train()
+    assert driver.column("staleness") == [0, 1, 1, 1, 1, 1, 1, 1]
+
+
+def test_engines_that_keep_the_trainer_waiting_get_ahead_up_to_the_bound(tmp_path, project):
+    driver = Driver(tmp_path, project, training={"steps": 8}, rollout={"maxStaleness": 3})
+    router = driver.router
+    poll = router.poll
+
+    def finish_one_request_for_each_wait(submissions, seconds):
+        if not seconds:
+            return False
+        later = dict(list(router.owed.items())[1:])
+        router.owed = dict(list(router.owed.items())[:1])
+        has_advanced = poll(submissions, seconds)
+        router.owed = later
+        return has_advanced
+
+    router.poll = finish_one_request_for_each_wait
+    driver.train()
+    submits_by_step = " ".join(driver.events).split("update")
+    assert [events.count("submit") for events in submits_by_step[:-1]] == [2, 2, 2, 1, 1, 0, 0, 0]

@@ -105,6 +105,14 @@ def test_any_history_leaves_each_row_once(tmp_path_factory, events):
     assert stored(directory) == expected
 
 
+def test_later_steps_go_although_the_rows_of_a_background_evaluation_came_after_them(directory):
+    store(directory, step_rows(1), step_rows(2))
+    store(directory, replace(step_rows(1), split="eval"))
+    assert len(rollouts.list_files(directory.rollouts)) == 2
+    writer_for(directory).rewind(1, [1])
+    assert stored(directory) == {(1, "train"): 4, (1, "eval"): 4}
+
+
 def test_small_steps_share_a_file_and_wait_for_their_turn(directory, monkeypatch):
     monkeypatch.setattr(writer, "_CPU_SHARE", 1e-9)
     current = writer_for(directory)

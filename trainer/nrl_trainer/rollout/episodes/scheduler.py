@@ -99,7 +99,9 @@ class EpisodeScheduler:
     def _dispatch(self, jobs: list[EpisodeJob]) -> None:
         """Admits the episodes that there is room for, and gives each worker its orders."""
         self._follow_the_pool()
-        for job in jobs:
+        # An evaluation goes first, since the engines get no new weights until it ends.
+        evaluations = [job for job in self._jobs.values() if job.request.is_evaluation]
+        for job in (*evaluations, *jobs):
             self._admit(job)
         self._place()
         engines = self._router.engines
