@@ -36,6 +36,9 @@ def application(clock: StepClock) -> web.Application:
         submitted.add((await request.json())["submission_id"])
         return web.Response()
 
+    async def demand_token(_: web.Request) -> web.Response:
+        return web.Response(status=401)
+
     async def job(request: web.Request) -> web.Response:
         return web.json_response({"status": "RUNNING"}, status=200 if request.match_info["job"] in submitted else 404)
 
@@ -57,7 +60,8 @@ def application(clock: StepClock) -> web.Application:
         return web.json_response({"mark": str(clock.step(name)), "over": False})
 
     app = web.Application()
-    app.add_routes([web.post("/api/jobs/", submit), web.get("/api/jobs/{job}", job), web.put("/jobs/{job}", register)])
+    app.add_routes([web.get("/api/jobs/", demand_token), web.post("/api/jobs/", submit)])
+    app.add_routes([web.get("/api/jobs/{job}", job), web.put("/jobs/{job}", register)])
     app.add_routes([web.get("/jobs/{job}/summary", summary), web.get("/jobs/{job}/news", long_poll)])
     return app
 
