@@ -36,7 +36,7 @@ class Cache:
     def __init__(self) -> None:
         self._objects: dict[Key, RunObjects] = {}
         self.pods_version = 0  # The newest resourceVersion that any pod has been seen at.
-        self.nodes: dict[str, NodeState] = {}  # Only spot nodes, and those that are about to go.
+        self.nodes: dict[str, NodeState] = {}  # Only those that are spot nodes, about to go, or unreachable.
 
     def __getitem__(self, key: Key) -> RunObjects:
         return self._objects.get(key, RunObjects())
@@ -72,7 +72,7 @@ class Cache:
         return self._store(key, replace(self[key], pods=pods))
 
     def on_node_event(self, node: Json, now: datetime, deleted: bool = False) -> list[Key]:
-        """Returns the keys of all runs with pods there, if the node has just been given notice."""
+        """Returns the keys of all runs with pods there, if the node has just got its notice or become unreachable."""
         name = node["metadata"]["name"]
         old = self.nodes.pop(name, NodeState())
         new = old.after(node, now, removed=deleted)
@@ -80,7 +80,9 @@ class Cache:
             self.nodes[name] = new
         if deleted:
             self._forget_nodes_removed_before(now - _REMEMBER_REMOVED_NODES)
-        if old.notice or not new.notice:
+        has_new_notice = new.notice and not old.notice
+        has_become_unreachable = new.is_unreachable and not old.is_unreachable
+        if not (has_new_notice or has_become_unreachable):
             return []
         return [key for key, objects in self._objects.items() if any(pod.node == name for pod in objects.pods.values())]
 

@@ -21,6 +21,7 @@ A failure goes through three files:
     finish_attempt.py       Records that, and asks retry.py what follows.
     retry.py                Decides whether to retry, and after how long.
 
+`dead_nodes.py` says when a node's pods count as lost before Kubernetes has evicted them.
 `status.py` builds each status, `actions.py` lists all that the operator can do, and `housekeeping.py` has the
 actions that are due at any stage.
 """

@@ -14,6 +14,7 @@ from nrl_operator.manifests.objects import EXTRA_ROLLOUT_GROUP
 from nrl_operator.policy.actions import ScaleRollout
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.pod_state import PodState
+from nrl_operator.policy.scaling import surplus_pods
 from nrl_operator.policy.stages import AttemptStage, stage_of
 
 # Shares of the time in which the trainer waits for rollouts.
@@ -63,9 +64,7 @@ def scale_action(observed: Observed) -> ScaleRollout | None:
     if not cluster or cluster.deleting or not cluster.extra_group or cluster.extra_group.replicas == wanted:
         return None
     pods = [pod for pod in observed.pods if pod.is_extra]
-    pods.sort(key=lambda pod: (pod.gone, not pod.ready))  # The healthiest stay.
-    surplus_pods = tuple(pod.name for pod in pods[wanted:])
-    return ScaleRollout(cluster.uid, wanted, surplus_pods, EXTRA_ROLLOUT_GROUP, cluster.extra_group.index)
+    return ScaleRollout(cluster.uid, wanted, surplus_pods(pods, wanted), EXTRA_ROLLOUT_GROUP, cluster.extra_group.index)
 
 
 def _next_change(observed: Observed, pods: RolloutPods, scaling: RolloutScaling | None) -> _Change | None:

@@ -9,6 +9,7 @@ from nrl_api.status import MAX_PROBLEMS, Attempt, Phase
 from nrl_operator.policy import (
     autoscaling,
     cluster_reuse,
+    dead_nodes,
     housekeeping,
     reopening,
     sandboxes,
@@ -35,6 +36,7 @@ _CANNOT_RESUME = "Could not resume: "
 
 def decide(observed: Observed) -> Decision:
     """Returns the run's next status, at most one action besides that on its sandboxes, and when to reconcile again."""
+    observed = dead_nodes.with_pods_given_up(observed)
     observed = source_run.with_source_directory(observed)
     observed = sweeps.with_standing(observed)
     observed = autoscaling.with_size_decided(observed)

@@ -1,4 +1,4 @@
-"""What the operator knows of a node: whether it is a spot node, and whether it is about to go."""
+"""What the operator knows of a node: whether it is a spot node, is about to go, or is unreachable."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,16 +34,21 @@ class NodeState:
     notice: str | None = None  # Why it is about to go, in words that follow its name.
     noticed_at: datetime | None = None
     removed_at: datetime | None = None
+    is_unreachable: bool = False  # Whether its kubelet has stopped reporting.
 
     def after(self, node: Json, now: datetime, *, removed: bool = False) -> "NodeState":
         """Returns the state once a watch has shown `node`."""
         labels = node["metadata"].get("labels", {})
+        conditions = node.get("status", {}).get("conditions", ())
         notice = "was removed from the cluster" if removed else _notice(node)
         return NodeState(
             spot=any(labels.get(key) == value for key, value in _SPOT_LABELS.items()),
             notice=notice,
             noticed_at=(self.noticed_at or now) if notice else None,
             removed_at=now if removed else None,
+            is_unreachable=any(
+                condition["type"] == "Ready" and condition["status"] == "Unknown" for condition in conditions
+            ),
         )
 
 

@@ -2,6 +2,7 @@
 
 from nrl_operator.policy.actions import ScaleRollout
 from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.pod_state import PodState
 from nrl_operator.policy.spec_changes import user_wants_stop
 
 
@@ -18,8 +19,13 @@ def scale_action(observed: Observed) -> ScaleRollout | None:
         return None
 
     pods = [pod for pod in observed.pods if pod.role == "rollout" and not pod.is_extra]
-    pods.sort(key=lambda pod: (pod.gone, not pod.ready))  # The healthiest stay.
-    return ScaleRollout(cluster.uid, replicas, surplus_pods=tuple(pod.name for pod in pods[replicas:]))
+    return ScaleRollout(cluster.uid, replicas, surplus_pods(pods, replicas))
+
+
+def surplus_pods(pods: list[PodState], wanted: int) -> tuple[str, ...]:
+    """Returns the names of the pods to remove so that the `wanted` healthiest ones stay."""
+    healthiest_first = sorted(pods, key=lambda pod: (pod.gone, not pod.ready))
+    return tuple(pod.name for pod in healthiest_first[wanted:])
 
 
 def why_not_scaled(observed: Observed) -> str | None:
