@@ -14,6 +14,7 @@ BENCHMARKS = {
     "crowd5000": "crowd:five_thousand",
     "reporter": "reporter:measure",
     "step": "training:step",
+    "float32": "training:step_in_float32",
     "gsm8k": "training:gsm8k",
     "learning": "training:learning",
     "sft": "training:sft",

@@ -60,7 +60,7 @@ def run_trl(work: TrainingWorkload) -> TrainerTrace:
 def _manifest(work: TrainingWorkload) -> Json:
     """Returns a run of the workload. All else is left at its default, except that neither trainer saves on the way."""
     spec: Json = {
-        "model": {"name": MODEL},
+        "model": {"name": MODEL, "dtype": "float32" if work.float32 else "auto"},
         "algorithm": {"name": work.algorithm},
         "data": {"train": {"path": "rows.jsonl"}, "maxPromptTokens": 256},
         "training": {

@@ -1,6 +1,7 @@
 """Compares our trainer with TRL's, by running one after the other on the same workload."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
@@ -18,6 +19,13 @@ def step() -> Iterator[Measurement]:
     theirs = trainers.run_trl(stories)
     yield from _compare_steps("GRPO, 32 new tokens", ours, theirs, stories, min_speedup=3)
     yield Measurement("GRPO, 32 new tokens: peak memory", "GiB", [ours.peak_gib], "TRL", [theirs.peak_gib], at_most=1.5)
+
+
+def step_in_float32() -> Iterator[Measurement]:
+    stories = replace(work.stories(_WARM_UP_STEPS + 4), float32=True)
+    ours = trainers.run_nrl(stories)
+    theirs = trainers.run_trl(stories)
+    yield from _compare_steps("GRPO in float32, 32 new tokens", ours, theirs, stories, min_speedup=3)
 
 
 def gsm8k() -> Iterator[Measurement]:
@@ -41,7 +49,7 @@ def learning() -> Iterator[Measurement]:
         "Time to reward 0.9", "s", [ends[-1] for ends in ours], "TRL", [ends[-1] for ends in theirs], at_most=1
     )
     yield Measurement(
-        "Of that, to the end of step 1", "s", [ends[0] for ends in ours], "TRL", [ends[0] for ends in theirs]
+        "Of that, to the end of step 1", "s", [ends[0] for ends in ours], "TRL", [ends[0] for ends in theirs], at_most=1
     )
     yield Measurement("Steps to reward 0.9", "steps", list(map(len, ours)), "TRL", list(map(len, theirs)))
 

@@ -29,7 +29,7 @@ def _trainer(work: TrainingWorkload, folder: Path) -> Any:
     settings = {
         "output_dir": str(folder / "trl"),
         "use_cpu": True,
-        "bf16": best_precision(gpu=False) == "bfloat16",
+        "bf16": not work.float32 and best_precision(gpu=False) == "bfloat16",
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "per_device_train_batch_size": micro_batch,

@@ -34,6 +34,7 @@ class TrainingWorkload:
     reward: str = "bench.work:alternating"
     learning_rate: float = 1e-6
     seed: int = 0
+    float32: bool = False  # Whether both compute in it even on a CPU that has bfloat16.
     until_reward: float | None = None  # The trainer is ended at the first step that has it.
     # Memory is read from the end of this step on, since to read it slows a trainer. Neither gives any back before.
     memory_after_step: int | None = None
