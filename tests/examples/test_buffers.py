@@ -74,6 +74,20 @@ def test_generate_only_fills_the_buffer(folder, separate_runs):
         assert episodes.reward.mean() == pytest.approx(row["reward"])
 
 
+@pytest.mark.usefixtures("separate_runs")
+def test_a_run_that_learns_evaluates_on_its_rollout_pods_meanwhile(folder, tmp_path):
+    project = shutil.copytree(folder, tmp_path / "project", ignore=shutil.ignore_patterns("learn", "generate"))
+    evaluation = ("data.eval=[{name: held, path: sums.jsonl}]", "evaluation={everySteps: 2, atStart: false}")
+    scoring = ("rewards=[{name: length}]", "rollout.maxNewTokens=8", "cluster.rollout={replicas: 1}")
+    buffer = f"buffer.path={folder / 'experience'}"
+    learned = launch(project, "learn", buffer, "training.steps=6", *evaluation, *scoring)
+    log = learned.log(1).read_text()
+    assert log.index("Evaluating step 2 in the background") < log.index("Step 3/6") < log.index("Evaluation of step 2")
+    assert [row["step"] for row in learned.evaluations()] == [2, 4, 6]
+    rows = pd.read_parquet(learned.rollouts)
+    assert list(rows["step"]) == list(rows["weight_version"])
+
+
 def test_learn_takes_the_steps_in_order_and_then_wraps_around(separate_runs):
     first, second = (row["reward"] for row in separate_runs[0].metrics())
     assert first != second

@@ -49,3 +49,21 @@ def test_evaluating_later_gives_the_same_for_each_checkpoint_and_for_the_model(p
 
     (alone,) = launch(file, tmp_path / "alone", *VOWELS, WARM, "evaluation=null").evaluations()
     assert alone[GREEDY] == during[0] != during[7]
+
+
+def test_an_evaluation_in_the_background_gives_what_its_checkpoint_gives_later(project, tmp_path):
+    file = copy_example("evaluation.yaml", project, tmp_path / "project")
+    schedule = ("training.steps=9", "training.learningRate=0.003", "evaluation.everySteps=3", "checkpoints.keep=9")
+    overlap = ("rollout.maxStaleness=2", "cluster.rollout={replicas: 1}", "checkpoints.everySteps=100")
+    streamed = launch(file, tmp_path / "streamed", *VOWELS, WARM, *schedule, *overlap)
+    log = streamed.log(1).read_text()
+    assert log.index("Evaluating step 3 in the background") < log.index("Step 4/9") < log.index("Evaluation of step 3")
+    during = {row["step"]: row[GREEDY] for row in streamed.evaluations()}
+    assert list(during) == [0, 3, 6, 9]
+    assert len(set(during.values())) == 4
+    in_checkpoints = {stored.step: stored.manifest.metrics[GREEDY] for stored in streamed.checkpoints.complete()}
+    assert in_checkpoints == {step: during[step] for step in (3, 6, 9)}
+
+    file = copy_example("evaluate.yaml", project, tmp_path / "later")
+    later = launch(file, tmp_path / "each", *VOWELS, WARM, f"evaluation.run={streamed.path}")
+    assert {row["step"]: row[GREEDY] for row in later.evaluations()} == in_checkpoints

@@ -5,6 +5,7 @@ import re
 import shutil
 from itertools import groupby
 
+import pandas
 import pytest
 
 from nrl_trainer.buffers.serialization import decode_group
@@ -94,6 +95,17 @@ def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns
     assert rows[0]["logprobGap"] < 1e-4
     assert all(row["gradNorm"] > 0 and {"reward/tool", "reward/math"} < row.keys() for row in rows)
     require_masked_results(directory, folder, 1)
+
+
+def test_episodes_are_evaluated_in_the_background_with_the_weights_of_one_step(folder):
+    held_out = "data.eval=[{name: held, path: sums.jsonl, maxRows: 6}]"
+    settings = ["rollout.maxStaleness=2", "cluster.rollout={replicas: 1}", "evaluation={everySteps: 2, atStart: false}"]
+    directory = train(folder, "agent.yaml", "evaluated", *settings, held_out)
+    assert "Evaluating step 4 in the background" in directory.log(1).read_text()
+    assert [row["step"] for row in directory.evaluations()] == [2, 4, 6]
+    rows = pandas.read_parquet(directory.rollouts)
+    evaluated = rows[rows["split"] == "eval"]
+    assert list(evaluated["step"]) == list(evaluated["weight_version"]) == [2] * 6 + [4] * 6 + [6] * 6
 
 
 CRASHING = """
