@@ -30,6 +30,7 @@ _STREAM_POLL_SECONDS = 0.05
 def train(run: Run) -> None:
     """Takes all of the run's remaining steps."""
     stopwatch = run.time_next_step()
+    evaluation.complete_last_checkpoint(run)
     evaluate_if_due(run, stopwatch)
     while run.step < run.total_steps:
         run.watchdog.check()
@@ -76,7 +77,7 @@ def sync_weights(run: Run, rollouts: RolloutManager, version: int, stopwatch: St
     """Gives the engines newer weights if that is due. For an evaluation it is put off, as far as staleness allows."""
     if version - rollouts.weight_version > run.spec.rollout.max_staleness and run.background_evaluation:
         with stopwatch.between_steps("evaluate"):
-            wait_for_background_evaluation(run, rollouts)
+            finish_background_evaluation(run)
     with stopwatch.phase("sync"):
         if run.background_evaluation and run.background_evaluation.needs_weights:
             rollouts.replace_lost_engines(version)
@@ -136,9 +137,7 @@ def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:
                     has_waited = True
                 run.watchdog.check()
                 run.save_if_requested()
-                if run.collect_rollouts(seconds=0):
-                    run.watchdog.advance()
-                record_background_evaluation(run)
+                advance_background_evaluation(run)
                 time.sleep(_BUFFER_POLL_SECONDS)
         require_comparable(groups, run.spec.algorithm)
         builder.add(groups)
@@ -151,9 +150,9 @@ def evaluate_if_due(run: Run, stopwatch: Stopwatch) -> None:
         return
     with stopwatch.between_steps("evaluate"):  # Also if none is due, so that every step has the metric.
         is_due = run.schedule.evaluates(run.state)
-        if run.rollouts and (is_due or run.step == run.total_steps):
-            wait_for_background_evaluation(run, run.rollouts)
-        record_background_evaluation(run)
+        if is_due or run.step == run.total_steps:
+            finish_background_evaluation(run)
+        advance_background_evaluation(run)
         if run.background_evaluation or run.metrics_writer.evaluation(run.step):
             return
         if not is_due and not run.schedule.is_evaluation_overdue(run.step, run.metrics_writer.last_evaluated_step):
@@ -190,23 +189,29 @@ def evaluate(run: Run, step: int) -> None:
     evaluation.record(run, step, metrics_by_set)
 
 
-def wait_for_background_evaluation(run: Run, rollouts: RolloutManager) -> None:
-    """Waits until the one under way, if there is one, has all of its completions."""
-    under_way = run.background_evaluation
-    if not under_way:
-        return
-    run.watchdog.advance(f"generating for the evaluation of step {under_way.step}")
-    while under_way.is_generating:
-        serve_while_waiting(run, rollouts, run.step, has_advanced=run.collect_rollouts(_STREAM_POLL_SECONDS))
+def finish_background_evaluation(run: Run) -> None:
+    """Waits for the one under way, if there is one, and records its results."""
+    if run.background_evaluation:
+        run.watchdog.advance(f"generating for the evaluation of step {run.background_evaluation.step}")
+    while run.background_evaluation:
+        run.watchdog.check()
+        run.save_if_requested()
+        advance_background_evaluation(run, _STREAM_POLL_SECONDS)
 
 
-def record_background_evaluation(run: Run) -> None:
-    """Scores what the one under way has generated so far, and records its results once it has ended."""
+def advance_background_evaluation(run: Run, seconds: float = 0) -> None:
+    """Scores what the one under way has generated after up to `seconds`, and records its results if it has ended."""
     under_way = run.background_evaluation
-    if not under_way:
+    if not (under_way and run.rollouts):
         return
-    with run.watchdog.interruptible():
-        under_way.score(run.trainer_state(under_way.step))
+    if run.collect_rollouts(seconds):
+        run.watchdog.advance(f"generating for the evaluation of step {under_way.step}")
+    if under_way.is_generating:
+        run.rollouts.replace_lost_engines(run.step)
+    while under_way.has_unscored_chunks:
+        run.watchdog.advance(f"scoring for the evaluation of step {under_way.step}")
+        with run.watchdog.interruptible():
+            under_way.score_next_chunk(run.trainer_state(under_way.step))
     if not under_way.is_generating:
         evaluation.record_from_background(run, under_way)
         run.background_evaluation = None

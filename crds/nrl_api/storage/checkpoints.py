@@ -12,7 +12,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,13 +152,13 @@ class CheckpointStore:
         AtomicFolder(self._owned, folder, path).publish([*manifest.files, _MANIFEST], last=_MANIFEST)
         self._owned.identify(folder, _identity(manifest))
 
-    def prune(self, policy: Checkpoints, spared_step: int | None = None) -> None:
+    def prune(self, policy: Checkpoints, spared_steps: Collection[int] = ()) -> None:
         """Removes old checkpoints. Only complete ones count, so a damaged one never pushes out the last good one."""
         complete = self.complete()
         best_count = (policy.best_count or 1) if policy.keep_best else 0
         best_steps = {stored.step for stored in _best_first(complete, policy.best)[:best_count]}
         for stored in complete[policy.keep :]:
-            if stored.step not in (*best_steps, spared_step) and not self._current_holds(stored.step):
+            if stored.step not in (*best_steps, *spared_steps) and not self._current_holds(stored.step):
                 self._discard(stored)
 
     def discard_after(self, step: int) -> None:

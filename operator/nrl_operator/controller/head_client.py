@@ -53,7 +53,7 @@ class HeadClient:
         if code == 404:
             return RayJob(JobPhase.MISSING)
         if code != 200:
-            return RayJob(message=_describe_failure(code))
+            return RayJob(message=_describe_failure(code), is_strange_answer=code != _NO_RESPONSE)
         try:
             job = json.loads(body)
             if job["status"] in ("PENDING", "RUNNING"):
@@ -63,7 +63,7 @@ class HeadClient:
             ended_at = datetime.fromtimestamp(job["end_time"] / 1000, UTC) if job.get("end_time") else None
             return RayJob(JobPhase.ENDED, one_line(message, 500), ended_at)
         except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):
-            return RayJob(message="its answer is not a job")
+            return RayJob(message="its answer is not a job", is_strange_answer=True)
 
     async def submit(self, config: JobConfig) -> ActionError | None:
         """Gives the config to the reporter, and then the job to Ray.

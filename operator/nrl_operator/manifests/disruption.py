@@ -1,5 +1,6 @@
 """What a pod template says about nodes that are drained, lost or broken."""
 
+import math
 from collections.abc import Sequence
 
 from nrl_api.schema.base import Json
@@ -23,6 +24,12 @@ def with_dead_node_toleration(template: Json) -> Json:
     ours = {"key": _DEAD_NODE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
     # The first toleration that matches counts, so ours goes before a blanket one.
     return merge(template, {"spec": {"tolerations": [ours, *tolerations]}})
+
+
+def waits_for_dead_node(tolerations: Sequence[Json]) -> bool:
+    """Whether a pod with these tolerations stays on an unreachable node for longer than nrl's own would let it."""
+    toleration = next(filter(_names_dead_node_taint, tolerations), None)
+    return toleration is not None and toleration.get("tolerationSeconds", math.inf) > _DEAD_NODE_SECONDS
 
 
 def _names_dead_node_taint(toleration: object) -> bool:

@@ -39,6 +39,7 @@ class RayJob:
     phase: JobPhase = JobPhase.UNKNOWN
     message: str = ""
     ended_at: datetime | None = None
+    is_strange_answer: bool = False  # Whether the phase is unknown although the head pod has answered.
 
     @property
     def is_over(self) -> bool:

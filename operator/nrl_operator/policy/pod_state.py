@@ -13,6 +13,7 @@ from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.redaction.masking import Mask
 from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import GPU, RAY, REPORTER
+from nrl_operator.manifests.disruption import waits_for_dead_node
 from nrl_operator.manifests.objects import EXTRA_ROLLOUT_GROUP
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 
@@ -76,6 +77,7 @@ class PodState:
     node: str | None = None
     gpus: int = 0
     node_lost: bool = False
+    waits_for_dead_node: bool = False  # Whether the user has given it a longer toleration of that.
     grace_ends: datetime | None = None  # Set while it is being deleted, unless that is by force.
     crash: ContainerExit | None = None  # The last exit of its Ray container.
     crashed_at: datetime | None = None
@@ -157,6 +159,7 @@ class PodState:
             node=pod["spec"].get("nodeName"),
             gpus=_gpus(pod),
             node_lost=node_lost,
+            waits_for_dead_node=waits_for_dead_node(pod["spec"].get("tolerations", ())),
             grace_ends=datetime.fromisoformat(metadata["deletionTimestamp"]) if is_graceful else None,
             crash=ContainerExit.of(crash) if crash else None,
             crashed_at=_time(crash.get("finishedAt")) if crash else None,

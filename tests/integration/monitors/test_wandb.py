@@ -10,7 +10,7 @@ import pytest
 from e2e.cluster.shell import until
 from nrl_api.storage.records import AttemptStart
 from nrl_api.storage.run_directory import RunDirectory
-from tests.support.monitors.attempts import Attempt, job_config, passes, rewards
+from tests.support.monitors.attempts import Attempt, evaluation, job_config, passes, rewards, row
 from tests.support.monitors.servers import WANDB_KEY, wandb_server
 
 pytestmark = pytest.mark.slow
@@ -66,6 +66,19 @@ def test_steps_that_are_taken_again_get_rows_with_their_attempt(server, tmp_path
     assert list(dict(server.curve(run, "eval/test/pass@4")).items()) == passes(5)
     assert [step for step, attempt in server.curve(run, "attempt") if attempt == 3] == [3, 4, 4, 5]
     assert json.loads(run["summary"])["reward"] == 5 / 4
+
+
+def test_a_late_evaluation_makes_the_next_attempt_repeat_no_step(server, tmp_path):
+    settings = {"wandb": {"url": server.url}}
+    first = Attempt(job_config(tmp_path, settings)).train(1)
+    for step in (2, 3):
+        first.monitors.log(step, row(step))
+    first.monitors.log(2, evaluation(2))
+    assert first.close("Stopped") == []
+    assert Attempt(job_config(tmp_path, settings, attempt=2), after=3).train(5).close() == []
+    (run,) = server.runs.values()
+    assert server.curve(run, "reward") == rewards(5)
+    assert server.curve(run, "eval/test/pass@4") == passes(5)
 
 
 def test_steps_that_it_missed_while_down_arrive_later(server, tmp_path):

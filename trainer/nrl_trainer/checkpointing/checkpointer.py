@@ -6,6 +6,7 @@ long, since all that it trains would be lost.
 
 import logging
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,7 @@ class Checkpointer:
     def __post_init__(self) -> None:
         self._under_way: _Save | None = None
         self._last_began_at = time.monotonic()
+        self._metrics_to_add: dict[int, dict[str, float]] = {}  # By the step of each checkpoint.
         self._open_request: _UserRequest | None = None
         self._answered_request_id: str | None = None
         self._failures_in_a_row = 0
@@ -100,17 +102,17 @@ class Checkpointer:
         micro_batch_seconds: float,
         *,
         wait: bool = False,
-        spared_step: int | None = None,
+        spared_steps: Collection[int] = (),
     ) -> None:
         """Saves the manifest's step. Without `wait`, it returns once the workers have copied their tensors.
 
-        The checkpoint of `spared_step` is not pruned.
+        The checkpoints of `spared_steps` are not pruned.
         """
         in_background = self.settings.background and not wait
         if not self._is_saving(manifest.step):
             self.wait()
             if manifest.step != self.saved_step:
-                self._begin(manifest, micro_batch_seconds, spared_step, copy=in_background)
+                self._begin(manifest, micro_batch_seconds, spared_steps, copy=in_background)
         self._check_save(wait=not in_background)
 
     def poll(self) -> None:
@@ -124,13 +126,9 @@ class Checkpointer:
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Adds an evaluation's results to the step's checkpoint, if one was saved before they were known."""
         self._check_save(wait=self._is_saving(step))
-        if self.saved_step is None or self.saved_step < step:
-            return
-        with suppress(OSError):  # The checkpoint then only cannot be the best.
-            stored = checkpoints.read(self.directory.checkpoints.folder(step))
-            if isinstance(stored, StoredCheckpoint):
-                stored.add_metrics(metrics)
-                self.reporter.checkpoints()
+        if self.saved_step is not None and self.saved_step >= step:
+            self._metrics_to_add[step] = metrics
+            self._store_added_metrics()
 
     def give_up_if_hopeless(self, patience_seconds: float) -> None:
         """Ends a run whose saves have all failed. Only an outage or a full disk gets `patience_seconds` to pass."""
@@ -143,11 +141,24 @@ class Checkpointer:
                 Cause.STORAGE,
             )
 
+    def _store_added_metrics(self) -> None:
+        """Writes what `add_metrics` was given into the manifests. The next save tries again what fails."""
+        for step, metrics in list(self._metrics_to_add.items()):
+            try:
+                stored = checkpoints.read(self.directory.checkpoints.folder(step))
+                if isinstance(stored, StoredCheckpoint) and metrics.keys() - stored.manifest.metrics.keys():
+                    stored.add_metrics(metrics)
+                    self.reporter.checkpoints()
+            except OSError as error:
+                log.warning("Cannot add its evaluation to the checkpoint of step %d yet: %s", step, error)
+            else:
+                del self._metrics_to_add[step]
+
     def _is_saving(self, step: int) -> bool:
         return self._under_way is not None and self._under_way.step == step
 
     def _begin(
-        self, manifest: CheckpointManifest, micro_batch_seconds: float, spared_step: int | None, *, copy: bool
+        self, manifest: CheckpointManifest, micro_batch_seconds: float, spared_steps: Collection[int], *, copy: bool
     ) -> None:
         self._last_began_at = time.monotonic()
         save = _Save(manifest.step, micro_batch_seconds)
@@ -158,7 +169,11 @@ class Checkpointer:
         except OSError as error:
             self._on_save_end(save, SaveResult.after(0, error))
             return
-        commit = partial(_commit_checkpoint, self.directory, self.attempt, self.settings, spared_step, folder, manifest)
+        self._store_added_metrics()
+        spared_steps = {*spared_steps, *self._metrics_to_add}
+        commit = partial(
+            _commit_checkpoint, self.directory, self.attempt, self.settings, spared_steps, folder, manifest
+        )
         self.train_group.begin_save(folder, TrainState.from_manifest(manifest).contents, commit, copy=copy)
         self._under_way = save
 
@@ -219,7 +234,7 @@ def _commit_checkpoint(
     directory: RunDirectory,
     attempt: int,
     settings: Checkpoints,
-    spared_step: int | None,
+    spared_steps: Collection[int],
     folder: Path,
     manifest: CheckpointManifest,
     files: dict[str, StoredFile],
@@ -231,6 +246,6 @@ def _commit_checkpoint(
     directory.require_not_superseded(attempt)
     directory.checkpoints.commit(folder, manifest.model_copy(update={"files": files}))
     try:
-        directory.checkpoints.prune(settings, spared_step)
+        directory.checkpoints.prune(settings, spared_steps)
     except OSError as error:  # The next save prunes again.
         log.warning("Could not remove an old checkpoint: %s", error)

@@ -1,6 +1,6 @@
 """An evaluation that the engines generate while the trainer takes further steps.
 
-    begin ──> a chunk is generating ──collect──> generated ──score──> scored ──> the loop records the metrics
+    begin ──> a chunk is generating ──collect──> generated ──score_next_chunk──> scored ──> recorded
 
 The loop sends the engines no new weights while `needs_weights` holds, so every token is sampled with those of one step.
 Nothing here is in a checkpoint. If an evaluation is lost, `StepSchedule.is_evaluation_overdue` has another step take
@@ -47,6 +47,10 @@ class BackgroundEvaluation:
         return self._generating is not None
 
     @property
+    def has_unscored_chunks(self) -> bool:
+        return bool(self._unscored) and not self.is_abandoned
+
+    @property
     def needs_weights(self) -> bool:
         """Whether the engines must keep the weights that they have."""
         return self.is_generating and not self.is_abandoned
@@ -64,13 +68,12 @@ class BackgroundEvaluation:
             self._generating = None if self.is_abandoned else self._submit_next_chunk()
         return progress.advanced
 
-    def score(self, state: TrlTrainerState) -> None:
-        """Runs the rewards on the chunks that have ended since the last call."""
-        while self._unscored and not self.is_abandoned:
-            chunk = self._unscored.pop(0)
-            groups = [group for _, group in sorted(chunk.groups_by_row.items())]
-            self.generated[chunk.eval_set.name] += groups
-            self.scored[chunk.eval_set.name] += self._rollouts.score(chunk.request, groups, state)
+    def score_next_chunk(self, state: TrlTrainerState) -> None:
+        """Runs the rewards on the oldest of the chunks that have ended."""
+        chunk = self._unscored.pop(0)
+        groups = [group for _, group in sorted(chunk.groups_by_row.items())]
+        self.generated[chunk.eval_set.name] += groups
+        self.scored[chunk.eval_set.name] += self._rollouts.score(chunk.request, groups, state)
 
     def _submit_next_chunk(self) -> _Chunk | None:
         upcoming = next(self._requests, None)

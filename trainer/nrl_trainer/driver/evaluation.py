@@ -116,3 +116,10 @@ def may_make_best_checkpoint(run: Run) -> bool:
     if run.background_evaluation and run.background_evaluation.step == run.step:
         return metric.startswith("eval/")
     return metric in run.metrics_writer.evaluation(run.step)
+
+
+def complete_last_checkpoint(run: Run) -> None:
+    """Gives the last evaluated checkpoint its results, in case the attempt before this one died before it could."""
+    step = run.metrics_writer.last_evaluated_step
+    if run.checkpointer and step:
+        run.checkpointer.add_metrics(step, run.metrics_writer.evaluation(step))

@@ -241,8 +241,8 @@ class Run:
         )
         stages = self.spec.training.parallelism.pipeline  # A stop waits for a micro-batch to go through them all.
         # The step that is being evaluated may turn out to be the best.
-        spared_step = self.background_evaluation.step if self.background_evaluation else None
-        self.checkpointer.save(manifest, stages * self._micro_batch_seconds, wait=wait, spared_step=spared_step)
+        spared_steps = [self.background_evaluation.step] if self.background_evaluation else []
+        self.checkpointer.save(manifest, stages * self._micro_batch_seconds, wait=wait, spared_steps=spared_steps)
 
     def save_if_requested(self) -> None:
         """Reports a save that has ended, and begins one that a user asks for, unless the trainer is offloaded."""

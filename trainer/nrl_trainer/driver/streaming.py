@@ -19,6 +19,7 @@ from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.samples import derive_seed
 
 _MAX_NEW_ROUNDS = 2  # For each one that the trainer takes.
+_REPORT_SECONDS = 0.02  # For the engines and the episode workers to say what has ended.
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,16 @@ class RolloutStream:
     def top_up(self, builder: BatchBuilder, version: int, total_steps: int) -> None:
         """Sets the engines to work on more prompts, as far as the trainer needs them and can learn from them in time.
 
-        Groups that lie ready only grow stale. So the engines get further ahead by a round whenever none has ended, and
-        fall back by one whenever two rounds have.
+        Groups that lie ready only grow stale. So the engines get further ahead by a round whenever no whole round has
+        ended, and fall back by one whenever two have.
         """
         spec = self._spec
         engine_version = self._rollouts.weight_version
-        self.collect(seconds=0)
-        num_ended = self._schedule.num_finished + len(self._unscored)
-        num_needed = max(0, _MAX_NEW_ROUNDS * spec.round_size - num_ended)
+        for _ in range(2):  # The first may only bring a report from before the last step.
+            self.collect(_REPORT_SECONDS)
+        ended_rounds = (self._schedule.num_finished + len(self._unscored)) // spec.round_size
+        # In whole rounds, since errors are tolerated as a share of each request.
+        num_needed = max(0, _MAX_NEW_ROUNDS - ended_rounds) * spec.round_size
         num_wanted = len(self._schedule) + min(num_needed, self._schedule.room(version, engine_version, total_steps))
         new_positions = [position for position in builder.upcoming(num_wanted) if position not in self._schedule]
         for start in range(0, len(new_positions), spec.round_size):

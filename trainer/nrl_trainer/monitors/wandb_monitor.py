@@ -79,9 +79,13 @@ class WandbMonitor:
                 continue
             if point.is_evaluation:
                 self._last_evaluated = point.step
+            else:
+                self._last_step = point.step
             # Each row has all three, so that the summary never mixes those of two attempts.
             position = {_STEP: point.step, _EVALUATED: self._last_evaluated, _ATTEMPT: self._attempt}
             self._run.log(point.metrics | position)
+            if point.step < self._last_step:  # A background evaluation. The next attempt goes on from the summary.
+                self._run.summary[_STEP] = self._last_step
 
     def close(self, outcome: Outcome) -> None:
         self._run.finish(exit_code=int(outcome == "Failed"))

@@ -7,6 +7,8 @@ import pytest
 from nrl_operator.controller.cache import Cache
 from nrl_operator.policy.actions import ForceDeletePods
 from nrl_operator.policy.node_state import NodeState
+from nrl_operator.policy.observed import RayJob
+from nrl_operator.policy.pod_state import PodState
 from tests.support.operator.situations import ENGINE, HEAD, NOW, RUNNING, SILENT, WORKER, decide_with, ended
 
 UNREACHABLE = NodeState(is_unreachable=True)
@@ -51,9 +53,21 @@ def test_a_silent_pod_on_an_unreachable_node_is_removed_with_its_neighbours(dead
         ("", WORKER_IS_LOST),
         ("b", SILENT),
         ("a", WORKER_IS_LOST),
+        ("a", SILENT | {"job": RayJob(is_strange_answer=True)}),
     ],
 )
 def test_neither_sign_is_enough_by_itself(unreachable_nodes, reports):
     decision = decide_with(RUNNING, nodes=dict.fromkeys(unreachable_nodes, UNREACHABLE), **reports)
     assert decision.status.attempts[-1].outcome is None
     assert decision.action is None
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"), [({"tolerationSeconds": 20}, "NodeLost"), ({"tolerationSeconds": 600}, None), ({}, None)]
+)
+def test_a_users_longer_toleration_is_respected(limit, cause):
+    toleration = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"} | limit
+    pod = PodState.of({"metadata": {"name": "h", "uid": "1"}, "spec": {"tolerations": [toleration]}})
+    head = replace(HEAD, waits_for_dead_node=pod.waits_for_dead_node)
+    decision = decide_with(RUNNING, nodes={"a": UNREACHABLE}, pods=(head, WORKER), **SILENT)
+    assert decision.status.attempts[-1].cause == cause

@@ -8,6 +8,7 @@ import pytest
 
 from nrl_api.errors import UserError
 from nrl_api.storage.records import CheckpointManifest
+from nrl_trainer import loop
 from nrl_trainer.actors.engine_worker import EngineReport
 from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.data.position_order import PositionOrder
@@ -43,6 +44,13 @@ def train_with_crashes(folder, project, rng, changes):
             if rng.random() < 0.15:
                 raise Interrupted
 
+        submit = driver.run.rollouts.submit
+
+        def require_whole_round(request, submit=submit):
+            assert len(request.prompts) == BATCH_SIZE, "one bad row would be too large a share of fewer"
+            submit(request)
+
+        driver.run.rollouts.submit = require_whole_round
         driver.run.finish_step = record_and_maybe_crash
         try:
             driver.train()
@@ -179,7 +187,7 @@ def test_engines_that_keep_the_trainer_waiting_get_ahead_up_to_the_bound(tmp_pat
     poll = router.poll
 
     def finish_one_request_for_each_wait(submissions, seconds):
-        if not seconds:
+        if seconds < loop._STREAM_POLL_SECONDS:
             return False
         later = dict(list(router.owed.items())[1:])
         router.owed = dict(list(router.owed.items())[:1])
