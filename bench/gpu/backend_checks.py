@@ -273,7 +273,7 @@ class _RankLifecycle:
         for weighted in self._batch:
             prompt = weighted.sample.prompt
             completion = weighted.sample.completion.tokens
-            hidden = model.model(torch.tensor([prompt + completion])).last_hidden_state
+            hidden = model.model(torch.tensor([[*prompt, *completion]])).last_hidden_state
             values.append(hidden[0, len(prompt) - 1 : -1] @ head[0])
         return torch.cat(values)
 

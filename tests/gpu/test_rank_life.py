@@ -277,7 +277,7 @@ def cpu_logprobs(stock):
 
 def cpu_hidden(stock, sample):
     """The last hidden state before each token of the completion."""
-    hidden = stock(torch.tensor([sample.prompt + sample.completion.tokens])).last_hidden_state
+    hidden = stock(torch.tensor([[*sample.prompt, *sample.completion.tokens]])).last_hidden_state
     return hidden[0, len(sample.prompt) - 1 : -1]
 
 

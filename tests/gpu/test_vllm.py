@@ -201,7 +201,7 @@ def test_a_mixture_of_experts_reports_the_route_of_each_token(observed):
             assert {completion.routes for completion in completions} == {None}
             continue
         for request, completion in zip(SAMPLED, completions, strict=True):
-            inputs = torch.tensor([request.prompt + completion.tokens[:-1]])
+            inputs = torch.tensor([[*request.prompt, *completion.tokens[:-1]]])
             router_logits = torch.stack(stock(inputs, output_router_logits=True).router_logits, dim=1)
             expected = router_logits.topk(2).indices.sort().values
             reported = torch.frombuffer(bytearray(completion.routes.data), dtype=torch.uint8).view(expected.shape)

@@ -1,9 +1,11 @@
 """What a step learns from: rows as the model sees them, and the episodes that came of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nrl_api.errors import UserError, suggestion
+from nrl_trainer import arrays
 from nrl_trainer.samples import Images, Sample, VersionSpan
 
 Messages = list[dict[str, Any]]
@@ -15,11 +17,14 @@ class Prompt:
 
     where: str  # Where the user finds the row, for messages.
     content: str | Messages  # As the row has it.
-    tokens: list[int]
+    tokens: Sequence[int]
     columns: dict[str, Any]  # What rewards and workflows get.
     field: str = "train"  # That of its data set, under `spec.data`, such as `mixture[1]` or `eval[0]`.
     images: Images = ()
     row_index: int | None = None  # Among all rows of its data set, counted from 0. A buffer does not store it.
+
+    def __post_init__(self) -> None:
+        arrays.compact_field(self, "tokens", arrays.ints)
 
 
 @dataclass(frozen=True)

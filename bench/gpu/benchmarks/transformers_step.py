@@ -59,7 +59,7 @@ class TransformersStep:
 
     def _collate(self, micro_batch: list[TrainingSample]) -> _MicroBatch:
         samples = [weighted.sample for weighted in micro_batch]
-        unpadded = [torch.tensor(sample.prompt + sample.completion.tokens[:-1]) for sample in samples]
+        unpadded = [torch.tensor([*sample.prompt, *sample.completion.tokens[:-1]]) for sample in samples]
         inputs = pad_sequence(unpadded, batch_first=True)
         starts = range(0, inputs.numel(), inputs.shape[1])
         rows = [
@@ -69,7 +69,9 @@ class TransformersStep:
         ]
         targets = [token for sample in samples for token in sample.completion.tokens]
         weights = [
-            weighted.loss_weight * advantage for weighted in micro_batch for advantage in weighted.advantages or ()
+            weighted.loss_weight * advantage
+            for weighted in micro_batch
+            for advantage in weighted.token_advantages or ()
         ]
         columns = (inputs, torch.tensor(rows), torch.tensor(targets), torch.tensor(weights))
         return _MicroBatch(*(column.to(self._device) for column in columns))

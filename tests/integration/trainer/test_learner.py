@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -156,7 +157,7 @@ class Valuer(torch.nn.Module):
         self.head = torch.nn.Parameter(load_file(path / "model.safetensors")[SCORE])
 
     def forward(self, item):
-        hidden = self.body(torch.tensor([item.prompt + item.completion.tokens])).last_hidden_state[0]
+        hidden = self.body(torch.tensor([[*item.prompt, *item.completion.tokens]])).last_hidden_state[0]
         return (hidden[len(item.prompt) - 1 : -1] @ self.head.T)[torch.tensor(item.completion.loss_mask), 0]
 
 
@@ -306,8 +307,10 @@ def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, mod
 def test_skipped_updates_are_counted_and_only_three_such_steps_in_a_row_fail(world, model):
     trainer = world.trainer(model("llama"), algorithm={"importanceCap": 2})
     bad = experience(0)
-    for episode in bad[0].episodes:
-        episode.samples[0].completion.logprobs[0] = float("nan")
+    for index, episode in enumerate(bad[0].episodes):
+        first, *others = episode.samples
+        completion = replace(first.completion, logprobs=[float("nan"), *first.completion.logprobs[1:]])
+        bad[0].episodes[index] = replace(episode, samples=(replace(first, completion=completion), *others))
 
     rows = [trainer.step(batch) for batch in (bad, bad, experience(1), bad, bad)]
     assert [row["skippedUpdates"] for row in rows] == [1, 1, 0, 1, 1]

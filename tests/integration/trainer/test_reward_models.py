@@ -42,7 +42,7 @@ def test_the_export_is_a_classifier_with_the_loss_and_the_gradient_of_the_next_s
     assert not report["unexpected_keys"]
 
     def score(sample):
-        return classifier(torch.tensor([sample.prompt + sample.completion.tokens])).logits[0, 0]
+        return classifier(torch.tensor([[*sample.prompt, *sample.completion.tokens]])).logits[0, 0]
 
     margins = torch.stack([score(chosen) - score(rejected) for chosen, rejected in (pair.samples for pair in pairs)])
     loss = -(0.9 * margins.sigmoid().log() + 0.1 * (-margins).sigmoid().log()).mean()

@@ -95,7 +95,7 @@ def gradients_under_replay(path, batch, folder):
         completion = item.sample.completion
         shape = (-1, completion.routes.num_layers, completion.routes.top_k)
         current["routes"] = torch.frombuffer(bytearray(completion.routes.data), dtype=torch.int16).view(shape)
-        inputs = torch.tensor([item.sample.prompt + completion.tokens[:-1]])
+        inputs = torch.tensor([[*item.sample.prompt, *completion.tokens[:-1]]])
         logits = stock(input_ids=inputs).logits[0, -len(completion.tokens) :] / TEMPERATURE
         (-item.loss_weight * logits.log_softmax(-1)[range(len(logits)), completion.tokens].sum()).backward()
     for parameter in stock.parameters():

@@ -20,7 +20,7 @@ def load(path):
 
 
 def logits(model, prompt, completion):
-    return model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return model(input_ids=torch.tensor([[*prompt, *completion]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
 
 
 def logprobs(model, prompt, completion, temperature):

@@ -122,7 +122,9 @@ class TrainGroup:
         log.info("%s%s", _PACKING_DESCRIPTIONS[choice.packing], f", since {choice.reason}" if choice.reason else "")
         return cls(replace(config, packing=choice.packing), workers, [rank.dp_rank for rank in ranks], heartbeat)
 
-    def compute_logprobs(self, samples: Sequence[Sample], role: ModelRole, *, unit_size: int = 1) -> list[list[float]]:
+    def compute_logprobs(
+        self, samples: Sequence[Sample], role: ModelRole, *, unit_size: int = 1
+    ) -> list[Sequence[float]]:
         """Returns, for each sample, the log-probs of the tokens in its loss mask, or the critic's values."""
         training_samples = [TrainingSample(sample) for sample in samples]
         by_dp_rank = self.split(training_samples, unit_size)
@@ -132,7 +134,7 @@ class TrainGroup:
             role,
             updates=False,
         )
-        by_sample_id: dict[int, list[float]] = {}
+        by_sample_id: dict[int, Sequence[float]] = {}
         for dp_rank, output in zip(self.dp_ranks, outputs, strict=True):
             if output is not None:  # Only one worker of each data-parallel rank has the output.
                 sample_ids = map(id, chain.from_iterable(by_dp_rank[dp_rank]))

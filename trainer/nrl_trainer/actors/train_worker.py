@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -135,7 +135,7 @@ class TrainWorker(Worker):
 
     def compute_logprobs(
         self, micro_batches: MicroBatches, role: ModelRole
-    ) -> list[list[list[float]]] | PassAborted | None:
+    ) -> list[list[Sequence[float]]] | PassAborted | None:
         return self._run_pass(lambda: self.model_state.compute_logprobs(micro_batches, role))
 
     def train_step(

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import numpy
 
+from nrl_trainer import arrays
+
 PerCompletion = Sequence[Sequence[float]]  # [group][completion]
 PerToken = Sequence[Sequence[Sequence[float]]]  # [group][completion][token]
 _GROUP_EPSILON = 1e-4
@@ -50,12 +52,12 @@ def leave_one_out_normalized(rewards: PerCompletion) -> list[list[float]]:
     return advantages
 
 
-def batch_normalized(token_rewards: PerToken, discount: float) -> list[list[list[float]]]:
+def batch_normalized(token_rewards: PerToken, discount: float) -> PerToken:
     """Whitens each token's discounted return over the whole batch, as REINFORCE++ does (Hu, 2025)."""
     return _whiten([[_discounted_sums(rewards, discount) for rewards in group] for group in token_rewards])
 
 
-def gae(token_rewards: PerToken, values: PerToken, discount: float, gae_lambda: float) -> list[list[list[float]]]:
+def gae(token_rewards: PerToken, values: PerToken, discount: float, gae_lambda: float) -> PerToken:
     """Returns generalized advantage estimates (Schulman et al., 2016), whitened as is usual for PPO."""
     estimates = []
     for group_rewards, group_values in zip(token_rewards, values, strict=True):
@@ -64,38 +66,38 @@ def gae(token_rewards: PerToken, values: PerToken, discount: float, gae_lambda: 
     return _whiten(estimates)
 
 
-def returns(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> list[float]:
+def returns(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> Sequence[float]:
     """The critic's target for each token of one completion."""
     advantages = _gae(rewards, values, discount, gae_lambda)
-    return [advantage + value for advantage, value in zip(advantages, values, strict=True)]
+    return arrays.floats(numpy.asarray(advantages, float) + numpy.asarray(values, float))
 
 
-def _gae(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> list[float]:
-    next_values = [*values[1:], 0.0]
-    td_errors = [
-        reward + discount * next_value - value
-        for reward, value, next_value in zip(rewards, values, next_values, strict=True)
-    ]
-    return _discounted_sums(td_errors, discount * gae_lambda)
+def _gae(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> Sequence[float]:
+    current_values = numpy.asarray(values, float)
+    next_values = numpy.append(current_values[1:], 0.0)
+    td_errors = numpy.asarray(rewards, float) + discount * next_values - current_values
+    return _discounted_sums(td_errors.tolist(), discount * gae_lambda)
 
 
-def _discounted_sums(terms: Sequence[float], discount: float) -> list[float]:
+def _discounted_sums(terms: Sequence[float], discount: float) -> Sequence[float]:
     """For each term, the discounted sum of it and all that follow."""
     sums = []
     running = 0.0
     for term in reversed(terms):
         running = term + discount * running
         sums.append(running)
-    return sums[::-1]
+    return arrays.floats(sums[::-1])
 
 
-def _whiten(groups: PerToken) -> list[list[list[float]]]:
+def _whiten(groups: PerToken) -> PerToken:
     """Shifts and scales the numbers to a mean of 0 and a standard deviation of 1, over all tokens of the batch."""
-    all_tokens = numpy.concatenate([completion for group in groups for completion in group])
+    all_tokens = numpy.concatenate([completion for group in groups for completion in group], dtype=float)
     if all_tokens.min() == all_tokens.max():
         mean = all_tokens[0]
         scale = 1.0
     else:
         mean = all_tokens.mean()
         scale = all_tokens.std() + _BATCH_EPSILON
-    return [[((numpy.array(completion) - mean) / scale).tolist() for completion in group] for group in groups]
+    return [
+        [arrays.floats((numpy.asarray(completion, float) - mean) / scale) for completion in group] for group in groups
+    ]

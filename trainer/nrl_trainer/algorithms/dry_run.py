@@ -59,6 +59,6 @@ def _rl_micro_batch(algorithm: Algorithm, fns: AlgorithmFns, samples: Sequence[S
     return with_loss_weights(batch.policy, fns.aggregation, _MAX_COMPLETION_TOKENS)
 
 
-def _rollout_logprobs(samples: Sequence[Sample], _role: ModelRole) -> list[list[float]]:
+def _rollout_logprobs(samples: Sequence[Sample], _role: ModelRole) -> list[Sequence[float]]:
     """Stands in for the forward pass of any model."""
     return [sample.completion.logprobs for sample in samples]

@@ -5,13 +5,15 @@ Each sample carries its weight in the whole update, so the update's loss is the 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nrl_api.spec.algorithm import Algorithm
+from nrl_trainer import arrays
 from nrl_trainer.algorithms import distillation, losses
 from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.registry import AlgorithmFn
@@ -24,15 +26,15 @@ MetricValues = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """A sample with all that the loss needs to know of it. Each list has an entry for each token in the loss mask."""
+    """A sample with all that the loss needs to know of it. Each sequence has a number for each loss token."""
 
     sample: Sample
     loss_weight: float = 0.0  # Multiplies each token's loss, or a preference pair's.
-    advantages: list[float] | None = None  # A demonstration has none.
-    old_logprobs: list[float] | None = None  # From before the step's first update. None stands for the current ones.
-    ref_logprobs: list[float] | None = None
-    old_values: list[float] | None = None  # The critic's, from before the step's first update.
-    returns: list[float] | None = None  # The critic's targets.
+    advantages: Sequence[float] | float | None = None  # One number stands for all tokens. A demonstration has none.
+    old_logprobs: Sequence[float] | None = None  # From before the step's first update. None is the current ones.
+    ref_logprobs: Sequence[float] | None = None
+    old_values: Sequence[float] | None = None  # The critic's, from before the step's first update.
+    returns: Sequence[float] | None = None  # The critic's targets.
     source: str | None = None  # The data source, if metrics are reported for each.
 
     def __len__(self) -> int:
@@ -41,6 +43,17 @@ class TrainingSample:
     @property
     def num_loss_tokens(self) -> int:
         return self.sample.completion.num_loss_tokens
+
+    @property
+    def token_advantages(self) -> Sequence[float] | None:
+        if isinstance(self.advantages, int | float):
+            return arrays.floats(np.full(self.num_loss_tokens, self.advantages))
+        return self.advantages
+
+    @property
+    def has_advantage(self) -> bool:
+        """Whether any token's advantage is other than zero."""
+        return bool(np.any(self.advantages) if isinstance(self.advantages, Sequence) else self.advantages)
 
 
 class TokenOutputs(NamedTuple):
@@ -124,7 +137,8 @@ def scored_at_end(sample: Sample) -> Sample:
     A backend gives the value before each loss token, so this adds one. A sample's last token is no input of the model.
     """
     tokens = sample.completion.tokens
-    return replace(sample, completion=Completion([*tokens, 0], [], loss_mask=[*[False] * len(tokens), True]))
+    loss_mask = [False] * len(tokens) + [True]
+    return replace(sample, completion=Completion(arrays.join_ints([tokens, [0]]), [], loss_mask=loss_mask))
 
 
 def _pairs_loss(
@@ -193,7 +207,7 @@ class PolicyGradientObjective:
             old_logprobs = logprobs.detach()
         else:
             old_logprobs = _concatenate((sample.old_logprobs for sample in rollouts), like=outputs)
-        advantages = _concatenate((sample.advantages for sample in rollouts), like=outputs)
+        advantages = _concatenate((sample.token_advantages for sample in rollouts), like=outputs)
         teacher = self._teacher_terms(token_outputs, rollouts)
         if teacher:
             advantages = advantages + teacher.advantages
@@ -285,22 +299,22 @@ def _lengths(samples: Sequence[TrainingSample]) -> list[int]:
     return [sample.num_loss_tokens for sample in samples]
 
 
-def _concatenate(per_sample: Iterable[list[float] | None], *, like: Tensor) -> Tensor:
-    """Joins the samples' lists into a vector of [loss token]."""
-    lists = []
+def _concatenate(per_sample: Iterable[Sequence[float] | None], *, like: Tensor) -> Tensor:
+    """Joins the samples' numbers into a vector of [loss token]."""
+    parts = []
     for numbers in per_sample:
         assert numbers is not None, "a training sample lacks a field that its objective reads"
-        lists.append(numbers)
-    return _to_tensor(list(chain.from_iterable(lists)), like=like)
+        parts.append(numbers)
+    return _to_tensor(np.concatenate(parts), like=like)
 
 
-def _to_tensor(numbers: Sequence[float], *, like: Tensor) -> Tensor:
+def _to_tensor(numbers: Sequence[float] | NDArray[np.float64], *, like: Tensor) -> Tensor:
     return upload(torch.tensor(numbers, dtype=like.dtype), like.device)
 
 
 def _weighted_sum(token_losses: Tensor, samples: Sequence[TrainingSample]) -> Tensor:
-    weights = _concatenate(([sample.loss_weight] * sample.num_loss_tokens for sample in samples), like=token_losses)
-    return (token_losses * weights).sum()
+    weights = np.repeat([sample.loss_weight for sample in samples], _lengths(samples))
+    return (token_losses * _to_tensor(weights, like=token_losses)).sum()
 
 
 def _call_checked(fn: AlgorithmFn, *, like: Tensor, **arguments: object) -> Tensor:

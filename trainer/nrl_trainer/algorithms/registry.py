@@ -68,6 +68,14 @@ class AlgorithmFn:
     def __call__(self, **arguments: Any) -> Any:
         return self.function(**user_code.accepted_arguments(self.function, arguments))
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.function.__module__.startswith(f"{__package__}.")
+
+    def takes(self, argument: str) -> bool:
+        """Whether a call passes on that argument, so that it is worth computing."""
+        return bool(user_code.accepted_arguments(self.function, {argument: None}))
+
     def result_error(self, expected: str, result: object) -> UserError:
         """The error to raise when the function has returned `result` and not what is `expected`."""
         return UserError(one_line(f"{self.title} must return {expected}, but returned {result!r}", 400))
@@ -107,7 +115,7 @@ class AlgorithmFns:
     @property
     def user_defined(self) -> list[AlgorithmFn]:
         """The functions that are not built in."""
-        return [fn for fn in vars(self).values() if not fn.function.__module__.startswith(f"{__package__}.")]
+        return [fn for fn in vars(self).values() if not fn.is_built_in]
 
 
 def _load_function(algorithm: Algorithm, field: str, name: str, project: Path) -> AlgorithmFn:

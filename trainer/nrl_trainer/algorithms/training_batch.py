@@ -1,7 +1,7 @@
 """Turns a step's scored episodes into training samples. This is where advantages are computed.
 
-It runs on the driver. An episode may have several samples, and until the last moment its numbers are one list over the
-loss tokens of all of them.
+It runs on the driver. An episode may have several samples, and until the last moment its numbers are one array over the
+loss tokens of all of them. A reward or an advantage that is the same for a whole episode stays one number.
 """
 
 import math
@@ -11,9 +11,12 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nrl_api.spec.algorithm import Algorithm
+from nrl_trainer import arrays
 from nrl_trainer.algorithms import filters
 from nrl_trainer.algorithms.advantages import returns
 from nrl_trainer.algorithms.objectives import TrainingSample
@@ -23,9 +26,10 @@ from nrl_trainer.samples import Sample
 
 ModelRole = Literal["policy", "reference", "critic"]
 # A forward pass. For each sample it returns the log-probs of its loss tokens, or the critic's values.
-ComputeLogprobs = Callable[[Sequence[Sample], ModelRole], list[list[float]]]
+ComputeLogprobs = Callable[[Sequence[Sample], ModelRole], list[Sequence[float]]]
 EpisodeSamples = tuple[TrainingSample, ...]  # The samples of one episode, demonstration or preference pair.
-_PerEpisode = list[list[float]]  # [episode][loss token]
+_PerEpisode = list[Sequence[float]]  # [episode][loss token]
+_Advantage = Sequence[float] | float  # An episode's, for each loss token or for all of them.
 
 
 @dataclass(frozen=True)
@@ -69,18 +73,23 @@ def build_training_batch(
     if algorithm.overlong_penalty.share:
         metrics["overlongPenalty"] = statistics.fmean(penalties)
 
+    episode_rewards = (reward for group in groups for reward in group.rewards)
+    rewards = [reward - penalty for reward, penalty in zip(episode_rewards, penalties, strict=True)]
+
     # Each token pays its KL penalty, and the last one gets the episode's reward.
-    token_rewards = [[0.0] * episode.num_loss_tokens for episode in episodes]
+    token_rewards: _PerEpisode = []
     if kl_in_reward and old_logprobs and ref_logprobs:
         pairs = zip(_unfiltered_logprobs(episodes, compute_logprobs) or old_logprobs, ref_logprobs, strict=True)
         token_kls = [_estimate_kl(fns.kl, logprobs, ref, kl.limit) for logprobs, ref in pairs]
-        token_rewards = [[-kl.coefficient * token_kl for token_kl in episode_kls] for episode_kls in token_kls]
         metrics["kl"] = statistics.fmean(chain.from_iterable(token_kls))
-    episode_rewards = (reward for group in groups for reward in group.rewards)
-    for rewards, episode_reward, penalty in zip(token_rewards, episode_rewards, penalties, strict=True):
-        rewards[-1] += episode_reward - penalty
+        kl_rewards = (-kl.coefficient * np.asarray(episode_kls, float) for episode_kls in token_kls)
+        token_rewards = list(map(_with_final_reward, kl_rewards, rewards))
+        rewards = list(map(math.fsum, token_rewards))
+    elif values or fns.advantage.takes("token_rewards"):
+        zeros = (np.zeros(episode.num_loss_tokens) for episode in episodes)
+        token_rewards = list(map(_with_final_reward, zeros, rewards))
 
-    advantages = _compute_advantages(fns.advantage, algorithm, groups, token_rewards, values)
+    advantages = _compute_advantages(fns.advantage, algorithm, groups, rewards, token_rewards, values)
 
     policy = []
     critic = []
@@ -100,7 +109,9 @@ def build_training_batch(
         if values:
             targets = returns(token_rewards[index], values[index], algorithm.discount, algorithm.gae_lambda)
             critic.append(_episode_samples(episode, old_values=values[index], returns=targets))
-    mean_advantages = [sum(by_token) / len(by_token) for by_token in advantages]
+    mean_advantages = [
+        advantage if isinstance(advantage, float) else sum(advantage) / len(advantage) for advantage in advantages
+    ]
     return TrainingBatch(policy, critic, metrics, group_indices, mean_advantages)
 
 
@@ -117,7 +128,7 @@ def with_loss_weights(
         raise aggregation.result_error(f"a list of {len(episodes)} finite numbers", result)
     return [
         replace(sample, loss_weight=share * weight)
-        for samples, weight in zip(episodes, weights, strict=True)
+        for samples, weight in zip(episodes, weights.tolist(), strict=True)
         for sample in samples
     ]
 
@@ -126,7 +137,7 @@ def _forward(episodes: Sequence[Episode], role: ModelRole, compute_logprobs: Com
     """Returns one model's log-probs or values, with those of an episode's samples joined end to end."""
     samples = [sample for episode in episodes for sample in episode.samples]
     by_sample = iter(compute_logprobs(samples, role))
-    return [list(chain.from_iterable(islice(by_sample, len(episode.samples)))) for episode in episodes]
+    return [arrays.join_floats(list(islice(by_sample, len(episode.samples)))) for episode in episodes]
 
 
 def _unfiltered_logprobs(episodes: Sequence[Episode], compute_logprobs: ComputeLogprobs) -> _PerEpisode | None:
@@ -146,41 +157,49 @@ def _equal_reward_share(groups: Sequence[Group], algorithm: Algorithm) -> float:
 
 
 def _estimate_kl(
-    estimator: AlgorithmFn, old_logprobs: list[float], ref_logprobs: list[float], limit: float | None
-) -> list[float]:
-    result = estimator(logprobs=torch.tensor(old_logprobs), reference_logprobs=torch.tensor(ref_logprobs))
+    estimator: AlgorithmFn, old_logprobs: Sequence[float], ref_logprobs: Sequence[float], limit: float | None
+) -> Sequence[float]:
+    result = estimator(
+        logprobs=torch.from_numpy(np.array(old_logprobs, np.float32)),
+        reference_logprobs=torch.from_numpy(np.array(ref_logprobs, np.float32)),
+    )
     estimates = _finite_floats(result, len(old_logprobs))
     if estimates is None:
         raise estimator.result_error("a finite number for each token", result)
-    return [max(-limit, min(estimate, limit)) for estimate in estimates] if limit else estimates
+    return arrays.floats(estimates.clip(-limit, limit) if limit else estimates)
+
+
+def _with_final_reward(token_rewards: NDArray[np.float64], reward: float) -> Sequence[float]:
+    token_rewards[-1] += reward
+    return arrays.floats(token_rewards)
 
 
 def _compute_advantages(
     advantage_fn: AlgorithmFn,
     algorithm: Algorithm,
     groups: Sequence[Group],
+    rewards: list[float],
     token_rewards: _PerEpisode,
     values: _PerEpisode | None,
-) -> _PerEpisode:
-    """Calls the spec's advantage function, and returns an advantage for each token."""
+) -> list[_Advantage]:
+    """Calls the spec's advantage function, and returns each episode's advantage."""
 
     def by_group(by_episode: Iterable[Any]) -> list[list[Any]]:
         remaining = iter(by_episode)
         return [list(islice(remaining, len(group.episodes))) for group in groups]
 
-    # The lists are copies, since a user's function may change them.
-    arguments: dict[str, Any] = {
-        "rewards": by_group(math.fsum(rewards) for rewards in token_rewards),
-        "token_rewards": by_group(list(rewards) for rewards in token_rewards),
-    }
+    arguments: dict[str, Any] = {"rewards": by_group(rewards)}
+    for name, by_episode in (("token_rewards", token_rewards), ("values", values)):
+        if by_episode and advantage_fn.takes(name):
+            # A user's function is promised lists, and may change them.
+            arguments[name] = by_group(by_episode if advantage_fn.is_built_in else map(list, by_episode))
     if values:
-        arguments["values"] = by_group(list(episode_values) for episode_values in values)
         arguments["gae_lambda"] = algorithm.gae_lambda
     result = advantage_fn(**arguments, discount=algorithm.discount)
 
     try:
-        advantages = _token_advantages(result, groups, [len(rewards) for rewards in token_rewards])
-    except TypeError:  # The result is no list of lists.
+        advantages = _episode_advantages(result, groups)
+    except (TypeError, ValueError):  # The result is no list of lists, or has something other than numbers.
         advantages = None
     if not advantages:
         expected = "for each group a list, with a finite number for each completion or each of its tokens"
@@ -188,36 +207,47 @@ def _compute_advantages(
     return advantages
 
 
-def _token_advantages(result: Any, groups: Sequence[Group], lengths: list[int]) -> _PerEpisode | None:
-    """Flattens an advantage function's result, and repeats an episode's one number for each token. None if invalid."""
+def _episode_advantages(result: Any, groups: Sequence[Group]) -> list[_Advantage] | None:
+    """Flattens an advantage function's result. None if it is invalid."""
     if [len(group) for group in result] != [len(group.episodes) for group in groups]:
         return None
-    advantages = []
-    for advantage, length in zip(chain.from_iterable(result), lengths, strict=True):
-        per_token = _finite_floats(advantage, length) or _finite_floats([advantage] * length, length)
-        if per_token is None:
+    episodes = (episode for group in groups for episode in group.episodes)
+    advantages: list[_Advantage] = []
+    for advantage, episode in zip(chain.from_iterable(result), episodes, strict=True):
+        per_token = None if isinstance(advantage, float) else _finite_floats(advantage, episode.num_loss_tokens)
+        if per_token is not None:
+            advantages.append(arrays.floats(per_token))
+        elif math.isfinite(number := float(advantage)):
+            advantages.append(number)
+        else:
             return None
-        advantages.append(per_token)
     return advantages
 
 
-def _finite_floats(result: Any, count: int) -> list[float] | None:
-    """Returns `result` as a list, or None unless it holds exactly `count` finite numbers."""
+def _finite_floats(result: Any, count: int) -> NDArray[np.float64] | None:
+    """Returns `result` as an array, or None unless it holds exactly `count` finite numbers."""
     try:
-        entries = result.tolist() if isinstance(result, torch.Tensor) else result
-        numbers = [float(entry) for entry in entries]
+        if isinstance(result, torch.Tensor):
+            numbers = result.double().numpy(force=True)
+        elif isinstance(result, arrays.CompactArray):
+            numbers = np.asarray(result, float)
+        else:
+            numbers = np.fromiter(map(float, result), float)
     except (TypeError, ValueError):
         return None
-    return numbers if len(numbers) == count and all(map(math.isfinite, numbers)) else None
+    return numbers if numbers.shape == (count,) and np.isfinite(numbers).all() else None
 
 
-def _episode_samples(episode: Episode, **per_token: list[float] | None) -> EpisodeSamples:
-    """Divides lists that run over the whole episode among its samples. Each keyword is a field of `TrainingSample`."""
+def _episode_samples(episode: Episode, **per_token: Sequence[float] | float | None) -> EpisodeSamples:
+    """Divides arrays that run over the whole episode among its samples. Each keyword is a field of `TrainingSample`."""
     samples = []
     start = 0
     for sample in episode.samples:
         end = start + sample.completion.num_loss_tokens
-        fields: dict[str, Any] = {name: numbers[start:end] for name, numbers in per_token.items() if numbers}
+        fields: dict[str, Any] = {
+            name: numbers if numbers is None or isinstance(numbers, float) else numbers[start:end]
+            for name, numbers in per_token.items()
+        }
         samples.append(TrainingSample(sample, **fields))
         start = end
     return tuple(samples)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nrl_trainer import arrays
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import optimizer_state
@@ -68,7 +69,7 @@ class ModelState:
         """The fastest packing that all models allow. They get the same micro-batches."""
         return min(model.backend.packing_choice for model in self._models.values())
 
-    def compute_logprobs(self, micro_batches: MicroBatches, role: ModelRole) -> list[list[list[float]]] | None:
+    def compute_logprobs(self, micro_batches: MicroBatches, role: ModelRole) -> list[list[Sequence[float]]] | None:
         """Returns log-probs, or the critic's values, as [micro-batch][sample][loss token]. None but on output ranks."""
         logprobs: list[Tensor] = []
 
@@ -84,8 +85,8 @@ class ModelState:
         if not model.backend.is_output_rank:
             return None
         lengths = [sample.num_loss_tokens for micro_batch in micro_batches for sample in micro_batch]
-        by_sample = iter(torch.cat(logprobs).cpu().split(lengths) if lengths else ())
-        return [[next(by_sample).tolist() for _ in micro_batch] for micro_batch in micro_batches]
+        by_sample = iter(torch.cat(logprobs).cpu().double().split(lengths) if lengths else ())
+        return [[arrays.floats(next(by_sample).numpy()) for _ in micro_batch] for micro_batch in micro_batches]
 
     def train_step(
         self, micro_batches: MicroBatches, role: ModelRole, objective: Objective, lr: float | None

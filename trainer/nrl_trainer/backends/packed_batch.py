@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nrl_trainer import arrays
 from nrl_trainer.backends.router_replay import NO_EXPERT
 from nrl_trainer.devices import upload
 from nrl_trainer.samples import Completion, Images, Routes, Sample
@@ -82,11 +83,11 @@ class PackedBatch:
         start = 0
         for segment, length in zip(segments, lengths, strict=False):
             end = start + len(segment.inputs)
-            inputs[start:end] = torch.tensor(segment.inputs)
+            inputs[start:end] = _to_tensor(segment.inputs)
             if completion := segment.completion:
                 span = slice(end - len(completion.tokens), end)
-                loss_mask[span] = True if completion.loss_mask is None else torch.tensor(completion.loss_mask)
-                targets[span] = torch.tensor(completion.tokens)
+                loss_mask[span] = True if completion.loss_mask is None else _to_tensor(completion.loss_mask)
+                targets[span] = _to_tensor(completion.tokens)
                 temperatures[span] = completion.temperature
             start += length
 
@@ -149,11 +150,15 @@ class PackedBatch:
 
 
 class _Segment(NamedTuple):
-    inputs: list[int]
+    inputs: Sequence[int]
     completion: Completion | None = None  # A shared prefix has none.
     prefix: int | None = None
     routes: Routes | None = None  # Those of the whole sample. A shared prefix has its first sample's.
     images: Images = ()
+
+
+def _to_tensor(numbers: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(numbers))
 
 
 def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
@@ -167,7 +172,7 @@ def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
             prefix = len(segments)
             segments.append(_Segment(prompt[:prefix_length], routes=completions[0].routes))
         for completion in completions:
-            inputs = prompt[prefix_length:] + completion.tokens[:-1]
+            inputs = arrays.join_ints([prompt[prefix_length:], completion.tokens[:-1]])
             segments.append(_Segment(inputs, completion, prefix, completion.routes, images))
     return segments
 

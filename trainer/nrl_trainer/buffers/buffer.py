@@ -198,7 +198,7 @@ class ExperienceBuffer:
                 raise StoreDataMissing(f"the group at position {position}")
             try:
                 groups.append(decode_group(encoded_groups[position]))
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, LookupError, TypeError, OverflowError):
                 raise UserError(
                     f"spec.buffer: the group at position {position} of {self.location} is damaged; "
                     "restore it, or generate a new buffer"

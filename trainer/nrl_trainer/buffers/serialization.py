@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nrl_api.schema.base import Json
+from nrl_trainer.arrays import CompactArray
 from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
 from nrl_trainer.samples import Completion, Images, Sample, SamplingFilter
 
@@ -31,7 +32,7 @@ def encode_group(group: Group) -> str:
 
 
 def decode_group(text: str) -> Group:
-    """Raises a ValueError, a LookupError or a TypeError if the text is damaged."""
+    """Raises a ValueError, a LookupError, a TypeError or an OverflowError if the text is damaged."""
     document = json.loads(text)
     images = [b64decode(image, validate=True) for image in document["images"]]
     prompt = _decode_prompt(document["prompt"], images)
@@ -48,6 +49,8 @@ def to_json_types(value: Any) -> Any:
         return {str(key): to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(to_json_types, value))
+    if isinstance(value, CompactArray):
+        return value.tolist()
     if isinstance(value, bytes):
         return b64encode(value).decode()
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.

@@ -174,7 +174,7 @@ class Learner:
         algorithm = self.spec.algorithm
         has_kl_loss = algorithm.kl.coefficient and not algorithm.kl.in_reward
         has_other_terms = algorithm.entropy_bonus or has_kl_loss or "loss" in algorithm.functions
-        return bool(has_other_terms or sample.sample.completion.scores or any(sample.advantages or ()))
+        return bool(has_other_terms or sample.sample.completion.scores or sample.has_advantage)
 
     def _mini_batches(self, batch: TrainingBatch, finished_steps: int) -> Iterator[tuple[list[int], slice]]:
         """Yields, for each update, the indices of its episodes and its slice of the expert's rows."""
@@ -213,7 +213,7 @@ def _zero_advantage_sample(groups: Sequence[Group]) -> TrainingSample:
     """Returns the batch's first sample, with no part in the loss."""
     sample = groups[0].episodes[0].samples[0]
     zeros = [0.0] * sample.completion.num_loss_tokens
-    return TrainingSample(sample, advantages=zeros, ref_logprobs=zeros)
+    return TrainingSample(sample, advantages=0.0, ref_logprobs=zeros)
 
 
 def _mean_metrics(updates: Sequence[UpdateResult], lr: float) -> dict[str, float]:

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nrl_api.errors import UserError
 from nrl_api.spec.training_spec import TrainingSpec
+from nrl_trainer import arrays
 from nrl_trainer.algorithms.distillation import within_vocabulary
 from nrl_trainer.experience import Group
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryResponse, reporting_lost_engines, wait_for_all
@@ -36,10 +39,12 @@ class Teachers:
         if sample.images:
             raise UserError(f"{group.prompt.where}: it has images, and a teacher reads only text; remove the row")
         completion = sample.completion
-        loss_mask = completion.loss_mask or [True] * len(completion.tokens)
-        positions = [position for position, is_learned in enumerate(loss_mask, len(sample.prompt)) if is_learned]
-        scoring = Scoring(positions, self.spec.algorithm.teacher_top_k or 0)
-        return Request(sample.prompt + completion.tokens, seed=0, group=group_index, scoring=scoring)
+        positions = np.arange(len(sample.prompt), len(sample))
+        if completion.loss_mask is not None:
+            positions = positions[np.asarray(completion.loss_mask)]
+        scoring = Scoring(arrays.ints(positions), self.spec.algorithm.teacher_top_k or 0)
+        tokens = arrays.join_ints([sample.prompt, completion.tokens])
+        return Request(tokens, seed=0, group=group_index, scoring=scoring)
 
     def _with_scores(self, group: Group, responses: Iterator[AuxiliaryResponse]) -> Group:
         def scored(sample: Sample) -> Sample:

@@ -73,7 +73,7 @@ class EngineConfig:
         sampling_filter = request.eval_filter or SamplingFilter(self.rollout.top_p or 1.0, self.rollout.top_k or 0)
         is_filtered = bool(temperature) and not sampling_filter.keeps_all
         return SamplingSettings(
-            prompt=request.prompt,
+            prompt=list(request.prompt),
             images=request.images,
             temperature=temperature,
             max_tokens=min(request.max_tokens or self.rollout.max_new_tokens, room),

@@ -112,7 +112,7 @@ class TransformersEngine:
     @torch.inference_mode()
     def _score(self, request: Request, request_ids: list[str]) -> Iterator[dict[str, Completion]]:
         """Yields the one result of these equal requests."""
-        output = self._model(input_ids=torch.tensor([request.prompt], device=self._device), use_cache=False)
+        output = self._model(input_ids=torch.tensor([list(request.prompt)], device=self._device), use_cache=False)
         if self._config.is_reward_model:
             yield dict.fromkeys(request_ids, Completion([], [], reward=output.logits.item()))
         else:

@@ -31,7 +31,7 @@ def is_mark(text: str) -> bool:
 
 def opened_by_prompt(tokenizer: Any, prompt: Sequence[int], prefix: str) -> bool:
     """Whether the chat template has opened the thinking. The prompt's tokens end with `prefix`, the `replyPrefix`."""
-    tail: str = tokenizer.decode(prompt[-(_PROMPT_TAIL_TOKENS + len(prefix.encode())) :])
+    tail: str = tokenizer.decode(list(prompt[-(_PROMPT_TAIL_TOKENS + len(prefix.encode())) :]))
     before_prefix = tail.rstrip().removesuffix(prefix.strip()).rstrip()
     return before_prefix.endswith(tuple(marks.opening for marks in USUAL_MARKS))
 

@@ -4,9 +4,15 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nrl_trainer.rewards.protocol import RewardInput
+
+_MAX_SHARED_BITS = 19  # The objects of so many ids take 20 MB.
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,23 @@ class CallingConvention:
 
 def _copy(name: str, value: Any) -> Any:
     if name == "completion_ids":
-        return list(value)  # A deep copy is slow for so many numbers.
+        return _token_list(value)
     return copy.deepcopy(value)
+
+
+def _token_list(tokens: Sequence[int]) -> list[int]:
+    """Returns a list that shares its `int` objects with all others, so that a token takes 8 bytes and not 40."""
+    ids = np.asarray(tokens, np.int64)
+    num_bits = int(ids.max(initial=0)).bit_length()
+    if num_bits > _MAX_SHARED_BITS:
+        return list(tokens)
+    shared: list[int] = _all_ints(num_bits)[ids].tolist()
+    return shared
+
+
+@cache
+def _all_ints(num_bits: int) -> NDArray[np.object_]:
+    return np.arange(2**num_bits).astype(object)
 
 
 def _trl_values(reward_input: RewardInput) -> tuple[Any, ...]:

@@ -32,7 +32,7 @@ class RewardInput:
     columns: dict[str, Any]
     text: str
     messages: Messages | None
-    tokens: list[int]  # Only those that the model generated.
+    tokens: Sequence[int]  # Only those that the model generated.
     token_limit: int  # The most that the episode could have had.
     truncated: bool
     starts_in_thinking: bool

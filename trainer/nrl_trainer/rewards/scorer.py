@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
 from nrl_api.spec.training_spec import TrainingSpec
+from nrl_trainer import arrays
 from nrl_trainer.experience import Episode, Group
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo
 from nrl_trainer.rewards.protocol import (
@@ -185,15 +185,8 @@ def with_reward(episode: Episode, episode_scores: EpisodeScores) -> Episode | No
     return replace(episode, reward=total, parts=parts, extra=extra)
 
 
-def _generated_tokens(episode: Episode) -> list[int]:
-    tokens: list[int] = []
-    for sample in episode.samples:
-        completion = sample.completion
-        if completion.loss_mask is None:
-            tokens += completion.tokens
-        else:
-            tokens += compress(completion.tokens, completion.loss_mask)
-    return tokens
+def _generated_tokens(episode: Episode) -> Sequence[int]:
+    return arrays.join_ints(sample.completion.learned_tokens for sample in episode.samples)
 
 
 def _fail_if_too_large(reward: Reward, outcome: RewardOutcome) -> tuple[Reward, RewardOutcome]:

@@ -160,6 +160,6 @@ def _parse_episode(row: Row, tokenizer: Any) -> Episode:
     if not isinstance(text, str):
         raise UserError(f"{_COMPLETION} must be text, or messages that end with text")
     tokens = tokenizer.encode(text, add_special_tokens=False) if tokenizer else row.get(_TOKENS) or []
-    if not isinstance(tokens, list):
+    if not isinstance(tokens, list) or not all(isinstance(token, int) and 0 <= token < 2**31 for token in tokens):
         raise UserError(f"{_TOKENS} must be a list of token ids")
     return Episode((Sample([], Completion(tokens, [])),), text, messages)

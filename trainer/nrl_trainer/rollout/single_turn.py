@@ -1,7 +1,7 @@
 """The sampler for rows without a workflow or an environment, where an episode is one completion of its prompt."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nrl_trainer.data.chat.completion_text import CompletionDecoder
@@ -36,16 +36,16 @@ class SingleTurnSampler:
         groups = []
         for row, prompt in enumerate(request.prompts):
             seeds = [derive_seed(*request.seed, row, number) for number in range(request.group_size)]
-            unseeded = Request(
+            request_with = partial(
+                Request,
                 prompt.tokens,
-                seed=0,
                 group=row,
                 temperature=request.temperature,
                 max_tokens=request.max_new_tokens,
                 images=prompt.images,
                 eval_filter=request.eval_filter,
             )
-            groups.append([replace(unseeded, seed=seed) for seed in seeds])
+            groups.append([request_with(seed=seed) for seed in seeds])
         self._submissions[request] = self._router.submit(groups, request.rotation, separately=request.streams)
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:

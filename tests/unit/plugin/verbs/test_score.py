@@ -94,6 +94,13 @@ def test_length_counts_the_given_ids_or_else_those_of_the_models_tokenizer(score
     assert counted[0]["reward"] == -len(tokenizer.encode("one two", add_special_tokens=False)) / 100
 
 
+@pytest.mark.parametrize("ids", ["1 2", ["a"], [-1], [2**31]])
+def test_completion_ids_must_be_token_ids(score, ids):
+    code, _, errors = score([{"completion": "a", "completion_ids": ids}], [{"name": "length"}])
+    assert code == 1
+    assert "completion_ids must be a list of token ids" in errors
+
+
 def test_a_row_on_which_a_reward_fails_has_no_reward_and_fails_the_command(score):
     rows = [{"completion": "a", "level": level} for level in (0, 2, 0)]
     code, results, errors = score(rows, [{"name": "grading:inverse", "label": "inverse"}], "-o", "json")

@@ -1,6 +1,7 @@
 """Each loss and advantage against a value that is worked out here from its paper's formula."""
 
 import math
+from collections.abc import Sequence
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ REWARDS = [[1.0, 0.0, 0.0, 0.0], [2.0, 4.0]]
 
 
 def flat(nested):
-    return [leaf for child in nested for leaf in flat(child)] if isinstance(nested, list) else [nested]
+    return [leaf for child in nested for leaf in flat(child)] if isinstance(nested, Sequence) else [nested]
 
 
 def losses_and_gradient(loss, ratios, token_advantages, **more):

@@ -49,7 +49,7 @@ def decode(model, tokens, cache):
 
 
 def trained_logits(model, sample, cache, cached=0):
-    inputs = (sample.prompt + sample.completion.tokens)[cached:-1]
+    inputs = [*sample.prompt, *sample.completion.tokens][cached:-1]
     hidden = decode(model, inputs, cache)[-len(sample.completion.tokens) :]
     loss_mask = torch.tensor(sample.completion.loss_mask or [True] * len(hidden))
     return model.get_output_embeddings()(hidden[loss_mask])

@@ -163,6 +163,18 @@ def test_each_set_has_its_own_rewards_or_the_runs():
     assert [scored_group.rewards for scored_group in score(run_scorer, *groups)] == [[1], [10], [3], [30]]
 
 
+@pytest.mark.parametrize("tokens", [[], [0], [1023, 1024, 1024], [2**31 - 1]])
+def test_completion_ids_are_lists_of_ints(tokens):
+    score(scorer("mine:spy"), group(Episode((Sample([0], Completion(tokens, [])),), "a")))
+    assert repr(seen()[0]["completion_ids"]) == repr([tokens])
+
+
+def test_completion_ids_share_their_ints():
+    score(scorer("mine:spy"), group(*[Episode((Sample([0], Completion([1000], [])),), "a")] * 2))
+    (first,), (second,) = seen()[0]["completion_ids"]
+    assert first is second
+
+
 def test_a_workflows_reward_and_messages_count():
     messages = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}]
     sample = Sample([0], Completion([1, 2, 3], [0.0] * 3, loss_mask=[True, False, True]))

@@ -55,7 +55,7 @@ def test_three_turns_with_tools_are_one_sample_that_learns_the_sampled_ids(agent
     parts = [part for text in THREE_TURNS for part in text.replace("hello", "hel\0lo").split("\0")]
     sampled = [token for part in parts for token in bench.tokenizer.encode(part)]
     assert list(compress(sample.completion.tokens, sample.completion.loss_mask)) == sampled
-    whole = sample.prompt + sample.completion.tokens
+    whole = [*sample.prompt, *sample.completion.tokens]
     assert all(whole[: len(request.prompt)] == request.prompt for request in bench.engines.requests)
     assert "7\n</tool_response>\n<tool_response>\n11\n" in bench.marked(sample)
     assert prompts_of(bench)[0].startswith("<|im_start|>system\nBe brief.\n\n# Tools")

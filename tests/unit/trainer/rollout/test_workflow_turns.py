@@ -52,7 +52,7 @@ def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, ca
     (sample,) = episode.samples
     messages = bench.chat.messages_of("question 0") + episode.messages
     whole = bench.chat.render(messages, generate=False, tools=[get_json_schema(add)])
-    assert sample.prompt + sample.completion.tokens == bench.chat.encode(whole.rstrip("\n"))
+    assert [*sample.prompt, *sample.completion.tokens] == bench.chat.encode(whole.rstrip("\n"))
     assert bench.marked(sample).startswith(f"[{calling}{end}]")
     assert bench.marked(sample).endswith(f"\n[three{end}]")
     assert bench.marked(sample).count("[") == 2
@@ -111,7 +111,7 @@ def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
 
     bench = WorkflowBench(solve, [completion + END for _, completion in turns])
     (sample,) = bench.episode().samples
-    whole = sample.prompt + sample.completion.tokens
+    whole = [*sample.prompt, *sample.completion.tokens]
     assert all(whole[: len(request.prompt)] == request.prompt for request in bench.engines.requests)
     learned = [
         token for token, learned in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if learned

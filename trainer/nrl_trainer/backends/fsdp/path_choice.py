@@ -96,7 +96,7 @@ def _gap(model: PackedModel, config: BackendConfig, path: ForwardPath, *, with_i
 
     second = samples[1]
     count = len(second.completion.tokens)
-    tokens = torch.tensor([second.prompt + second.completion.tokens])
+    tokens = torch.tensor([[*second.prompt, *second.completion.tokens]])
     own_inputs["input_ids"] = tokens
     if vision_inputs and with_image and (mask_argument := vision_inputs.family.mask_argument):
         own_inputs[mask_argument] = (tokens == model.lm.config.image_token_id).int()

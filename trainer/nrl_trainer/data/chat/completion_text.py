@@ -29,6 +29,6 @@ class CompletionDecoder:
 
     def starts_in_thinking(self, prompt: Sequence[int]) -> bool:
         """Whether the chat template has opened the thinking at the end of the prompt."""
-        prompt_end = self._tokenizer.decode(prompt[-(_CHANNEL_HEADER_TOKENS + len(self._prefix.encode())) :])
+        prompt_end = self._tokenizer.decode(list(prompt[-(_CHANNEL_HEADER_TOKENS + len(self._prefix.encode())) :]))
         opens_channel = self._channels.opens_thinking(prompt_end.removesuffix(self._prefix))
         return opens_channel or thinking.opened_by_prompt(self._tokenizer, prompt, self._prefix)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -101,7 +102,7 @@ class TurnTokenizer:
             return tokens[first_special + 1 :]
         return tokens
 
-    def decode(self, tokens: list[int], tools: ToolSchemas) -> str:
+    def decode(self, tokens: Sequence[int], tools: ToolSchemas) -> str:
         """Returns the text without special tokens, but for the marks of thinking, of channels and of tool calls."""
         text: str = self._chat.tokenizer.decode([token for token in tokens if not self.is_hidden(token, tools)])
         return text
@@ -110,12 +111,12 @@ class TurnTokenizer:
         """Returns a completion as workflows and rewards get it: after the prefix, and with its thinking in tags."""
         return self._channels.as_think_tags(self.prefix + decoded)
 
-    def text_after(self, prompt: list[int], completion: list[int]) -> str:
+    def text_after(self, prompt: Sequence[int], completion: Sequence[int]) -> str:
         """Does as `completion_text` for a prompt that nrl did not write, and that may lack the prefix."""
         has_prefix = self.prefix and self.decode(prompt[-len(self.prefix.encode()) :], []).endswith(self.prefix)
         return self._channels.as_think_tags((self.prefix if has_prefix else "") + self.decode(completion, []))
 
-    def opens_thinking(self, prompt: list[int]) -> bool:
+    def opens_thinking(self, prompt: Sequence[int]) -> bool:
         return self._decoder.starts_in_thinking(prompt)
 
     def is_hidden(self, token: int, tools: ToolSchemas) -> bool:

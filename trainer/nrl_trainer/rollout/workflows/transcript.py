@@ -1,7 +1,7 @@
 """An episode's tokens. A conversation goes on from the ids that the engine sampled, never from their text."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nrl_api.errors import UserError
+from nrl_trainer import arrays
 from nrl_trainer.experience import Episode, Messages, Prompt
 from nrl_trainer.rollout.workflows.history import Entry, History, TurnEntries, completion_entries, entries_of
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, TokenRequest, TurnRequest
@@ -23,7 +24,7 @@ class Turn:
     """A request in tokens."""
 
     request: TurnRequest
-    tokens: list[int]  # All that the model reads.
+    tokens: Sequence[int]  # All that the model reads.
     images: Images = ()
     parent: RecordedTurn | None = None  # The turn that it continues, if it begins no conversation.
     new_messages: Messages = field(default_factory=list)  # Those that the parent's conversation lacks.
@@ -89,7 +90,7 @@ class Transcript:
             samples[-1] = replace(samples[-1], completion=replace(samples[-1].completion, truncated=True))
         return Episode(tuple(samples), self._last_text, self._added_messages, reward, parts, self._starts_in_thinking)
 
-    def _first_turn(self, request: ChatRequest) -> list[int]:
+    def _first_turn(self, request: ChatRequest) -> Sequence[int]:
         if request.messages == self._prompt_messages and not request.tools:
             return self._prompt.tokens
         if self._prompt.images:
@@ -99,7 +100,7 @@ class Transcript:
                 "a prompt that has the chat template's marks already can only be continued as it is, without tools "
                 "or changed messages"
             )
-        return self._tokenizer.first_turn(request.messages, request.tools)
+        return arrays.ints(self._tokenizer.first_turn(request.messages, request.tools))
 
     def _by_messages(self, request: ChatRequest) -> Iterator[Turn]:
         """Yields the request as the next turn of each conversation that its messages begin with, the latest first."""
@@ -150,7 +151,7 @@ class Transcript:
         num_known = len(conversation.messages)
         between = self._tokenizer.between_turns(messages, num_known, conversation.tools, conversation.end)
         if between is not None:
-            tokens = parent.prompt + parent.completion.tokens + between
+            tokens = arrays.join_ints([parent.prompt, parent.completion.tokens, between])
             yield Turn(request, tokens, parent.images, parent, messages[num_known:], entries)
 
     def _leaves(self) -> list[tuple[RecordedTurn, Conversation]]:
@@ -169,10 +170,11 @@ class Transcript:
         return content, parser.with_ids(calls, self.num_turns)
 
     def _prepare_tokens(self, request: TokenRequest) -> Turn:
-        tokens = list(request.tokens)
-        if not tokens:
+        given_tokens = list(request.tokens)
+        if not given_tokens:
             raise UserError("the prompt has no token ids")
-        self._require_known_tokens(tokens)
+        self._require_known_tokens(given_tokens)
+        tokens = arrays.ints(given_tokens)
         for turn in sorted(self._turns, key=lambda turn: (turn.num_tokens, turn.number), reverse=True):
             if turn.is_start_of(tokens):
                 return Turn(request, tokens, turn.images, turn)

@@ -7,10 +7,12 @@ samples have is learned in the one with the most turns, and the others have it i
           └── 3           a side question, whose sample learns 3
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from nrl_api.schema.base import Json
+from nrl_trainer import arrays
 from nrl_trainer.experience import Messages
 from nrl_trainer.rollout.workflows.history import TurnEntries
 from nrl_trainer.rollout.workflows.history_tools import tools_by_name
@@ -39,7 +41,7 @@ class RecordedTurn:
 
     number: int
     root_number: int  # That of the turn with which its conversation began.
-    prompt: list[int]
+    prompt: Sequence[int]
     completion: Completion
     images: Images
     conversation: Conversation | None  # A turn in token ids has none.
@@ -49,7 +51,7 @@ class RecordedTurn:
     def num_tokens(self) -> int:
         return len(self.prompt) + len(self.completion.tokens)
 
-    def is_start_of(self, tokens: list[int]) -> bool:
+    def is_start_of(self, tokens: Sequence[int]) -> bool:
         has_completion = tokens[len(self.prompt) : self.num_tokens] == self.completion.tokens
         return has_completion and tokens[: len(self.prompt)] == self.prompt
 
@@ -88,13 +90,13 @@ def _sample_of(chain: list[RecordedTurn]) -> Sample:
             if version != (version_changes[-1][1] if version_changes else oldest_version):
                 version_changes.append((turn_start + start, version))
         num_between = turn_start - len(loss_mask)
-        logprobs += [0.0] * num_between + turn.completion.logprobs
+        logprobs += [0.0] * num_between + list(turn.completion.logprobs)
         loss_mask += [False] * num_between + [True] * len(turn.completion.tokens)
-        kept_counts += [0] * num_between + (turn.completion.kept_counts or [])
+        kept_counts += [0] * num_between + list(turn.completion.kept_counts or ())
     routes = [completion.routes for completion in completions if completion.routes]
     joined = replace(
         completions[-1],
-        tokens=chain[-1].prompt[len(prompt) :] + completions[-1].tokens,
+        tokens=arrays.join_ints([chain[-1].prompt[len(prompt) :], completions[-1].tokens]),
         logprobs=logprobs,
         loss_mask=loss_mask,
         kept_counts=kept_counts if all(completion.kept_counts for completion in completions) else None,

@@ -94,7 +94,7 @@ def test_each_learned_turn_is_complete_and_ends_with_a_stop_token(tmp_path_facto
     for turn in turns:
         assert [token for token in turn if token in stop_ids] == turn[-1:]
         assert tokenizer.decode(turn).count("</think>") <= 1
-    full_text = tokenizer.decode(sample.prompt + sample.completion.tokens)
+    full_text = tokenizer.decode([*sample.prompt, *sample.completion.tokens])
     for message in row["messages"]:
         assert message["content"].rpartition("</think>")[2] in full_text
 

@@ -40,7 +40,7 @@ def learned(folder, tokenizer, messages, tools=None, full_text=None, **data):
     full_text = full_text or tokenizer.apply_chat_template(
         messages, tools=tools, tokenize=False, **data.get("templateArgs", {})
     )
-    assert sample.prompt + sample.completion.tokens == tokenizer.encode(full_text, add_special_tokens=False)
+    assert [*sample.prompt, *sample.completion.tokens] == tokenizer.encode(full_text, add_special_tokens=False)
     runs = groupby(zip(sample.completion.tokens, sample.completion.loss_mask, strict=True), lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for is_learned, run in runs if is_learned]
 
@@ -179,5 +179,5 @@ def test_public_data_with_a_real_tokenizer():
         row = json.loads(line)
         (sample,) = example.samples
         full_text = tokenizer.apply_chat_template([user(row["question"]), assistant(row["answer"])], return_dict=False)
-        assert sample.prompt + sample.completion.tokens == full_text
+        assert [*sample.prompt, *sample.completion.tokens] == full_text
         assert marked(tokenizer, sample).endswith(f"assistant\n[{row['answer']}<|im_end|>]\n")

@@ -101,7 +101,7 @@ def test_only_the_assistants_text_is_learned_and_no_image_is_truncated(read, sto
         listed = [content] if isinstance(content, str) else content
         parts[parts.index(content)] = turn | {"content": list(map(_part, listed))}
     expected = stock.processed(stock.processor.apply_chat_template(parts), (PNG, TALL))["input_ids"][0].tolist()
-    assert (sample.prompt + sample.completion.tokens, sample.images) == (expected, (PNG, TALL))
+    assert ([*sample.prompt, *sample.completion.tokens], sample.images) == (expected, (PNG, TALL))
     learned = list(compress(sample.completion.tokens, sample.completion.loss_mask))
     assert tokenizer.decode(learned) == "red</s>blue</s>"
 
