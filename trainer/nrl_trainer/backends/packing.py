@@ -5,10 +5,12 @@ Sharded ranks run each micro-batch together, so all get the same number of them,
 
 import heapq
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from nrl_trainer import arrays
 from nrl_trainer.algorithms.objectives import TrainingSample
 from nrl_trainer.backends.protocol import BackendConfig, Packing
 
@@ -102,10 +104,10 @@ def pack_by_prefix(units: Sequence[PackingUnit], dp_size: int, budget: int) -> P
 def _packing_unit(samples: Sequence[TrainingSample]) -> PackingUnit:
     prompt = samples[0].sample.prompt
     tokens = sum(map(len, samples))
-    if samples[0].sample.images or any(training_sample.sample.prompt != prompt for training_sample in samples):
+    if samples[0].sample.images or any(other.sample.prompt != prompt for other in samples[1:]):
         return PackingUnit(id(samples), 0, tokens, len(samples))  # It shares with no other unit.
     prefix_tokens = len(prompt) - 1
-    return PackingUnit(tuple(prompt), prefix_tokens, tokens - len(samples) * prefix_tokens, len(samples))
+    return PackingUnit(arrays.ints(prompt).data, prefix_tokens, tokens - len(samples) * prefix_tokens, len(samples))
 
 
 def _pack_chunks(
@@ -132,23 +134,23 @@ def _cut_evenly(units: Sequence[PackingUnit], group: list[int], limit: float) ->
 
 def _pack_in_order(units: Sequence[PackingUnit], order: list[int], dp_size: int, budget: int) -> Partition:
     """Fills one micro-batch after the other, and parts a prompt's units wherever one is full."""
+    ordered = [units[index] for index in order]
+    totals = list(accumulate(map(_added_cost, ordered, [None, *ordered])))  # Up to each unit, were all packed together.
 
-    def fill(limit: int) -> list[list[int]]:
-        micro_batches: list[list[int]] = []
-        cost = 0.0
-        for index in order:
-            previous = units[micro_batches[-1][-1]] if micro_batches else None
-            cost += _added_cost(units[index], previous)
-            if not micro_batches or cost > limit:
-                micro_batches.append([])
-                cost = _added_cost(units[index], None)
-            micro_batches[-1].append(index)
-        return micro_batches
+    def starts(limit: int) -> list[int]:
+        """Returns the place in `order` at which each micro-batch begins."""
+        places = []
+        place = 0
+        while place < len(ordered):
+            places.append(place)
+            room = limit - _added_cost(ordered[place], None)
+            place = bisect_right(totals, totals[place] + room, place + 1)
+        return places
 
-    count = math.ceil(len(fill(budget)) / dp_size) * dp_size
+    count = math.ceil(len(starts(budget)) / dp_size) * dp_size
     # The lowest limit that needs no more micro-batches gives the most even ones.
-    lowest_limit = bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= count)
-    micro_batches = fill(lowest_limit)
+    lowest_limit = bisect_left(range(budget), True, key=lambda limit: len(starts(limit)) <= count)
+    micro_batches = [order[start:end] for start, end in pairwise([*starts(lowest_limit), len(order)])]
     micro_batches += [[] for _ in range(count - len(micro_batches))]
     return _distribute(micro_batches, dp_size)
 
