@@ -109,6 +109,7 @@ def test_the_stand_in_orders_calls_and_passes_on_results_and_errors(tmp_path, mo
     try:
         first = actor.add.remote(2)
         assert ray.get([first, actor.add.remote(first), actor.add.remote(amount=1)]) == [2, 4, 5]
+        assert ray.get(actor.add.remote(ray.put(3))) == 8
         with pytest.raises(FileNotFoundError, match="no such checkpoint") as raised:
             ray.get(actor.add.remote(actor.fail.remote()))
         assert isinstance(raised.value, ray.exceptions.RayTaskError)

@@ -1,8 +1,9 @@
 """Calls to Ray actors that mypy can check, and waiting for several at once."""
 
+import pickle
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError
@@ -24,6 +25,22 @@ class Ref(Generic[T_co]):
     """The type of Ray's reference to a call's result. It is only for annotations."""
 
 
+class PlainData(tuple[T_co, ...]):
+    """An argument with many objects, all of importable classes. It arrives as a tuple.
+
+    Ray's own pickler runs Python code for each object, in case that is a function or a class to be sent by value.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(tuple(self), protocol=5, buffer_callback=buffers.append)
+        return _unpickle, (pickle.PickleBuffer(pickled), buffers)
+
+
+def _unpickle(pickled: memoryview, buffers: list[memoryview]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
+
+
 def remote(
     actor: Handle[Actor],
     method: Callable[Concatenate[Actor, Arguments], Result],
@@ -38,6 +55,11 @@ def remote(
 def once_ready(ref: Ref[Result]) -> Result:
     """Makes a reference an argument of `remote`. Ray holds that call back, and passes the result or the error."""
     return cast(Result, ref)
+
+
+def in_object_store(value: Result) -> Result:
+    """Copies an argument of several calls into Ray's object store once. It is owned by this process."""
+    return cast(Result, ray.put(value))
 
 
 def result_of(ref: Ref[Result]) -> Result:
@@ -78,9 +100,11 @@ def gather_polling(refs: Iterable[Ref[Result]], poll: Callable[[], None]) -> lis
     all_refs = list(refs)
     pending = all_refs
     while pending:
-        done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+        done = finished(pending, _POLL_SECONDS, wait_for_all=False)  # Ranks end at about the same time.
         if done:
             ray.get(done)
+            ended = set(done)
+            pending = [ref for ref in pending if ref not in ended]
         else:
             poll()
     return list(ray.get(all_refs))

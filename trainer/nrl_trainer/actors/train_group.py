@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Protocol
 
 from nrl_api.storage.checkpoints import StoredCheckpoint
-from nrl_trainer.actors.calls import Handle, Ref, Result, gather, gather_polling, remote
+from nrl_trainer.actors.calls import Handle, PlainData, Ref, Result, gather, gather_polling, in_object_store, remote
 from nrl_trainer.actors.heartbeat import HeartbeatServer
 from nrl_trainer.actors.train_worker import StartedRank, TrainWorker
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import packing
+from nrl_trainer.backends.model_state import MicroBatches
 from nrl_trainer.backends.protocol import (
     BackendConfig,
     CheckpointContents,
@@ -220,7 +221,7 @@ class TrainGroup:
 
     def _run_pass(
         self,
-        begin_call: Callable[[Handle[TrainWorker], RankMicroBatches], Ref[Result | PassAborted]],
+        begin_call: Callable[[Handle[TrainWorker], MicroBatches], Ref[Result | PassAborted]],
         by_dp_rank: list[RankMicroBatches],
         role: ModelRole,
         *,
@@ -247,8 +248,11 @@ class TrainGroup:
             if self.observer.should_abort(seconds_left=seconds_each * (len(by_dp_rank[0]) - num_begun)):
                 self.heartbeat.close()
 
+        shares = [PlainData(micro_batches) for micro_batches in by_dp_rank]
+        if len(self.workers) > len(shares):  # The workers of one data-parallel rank all read one copy.
+            shares = list(map(in_object_store, shares))
         calls = [
-            begin_call(worker, by_dp_rank[dp_rank]) for worker, dp_rank in zip(self.workers, self.dp_ranks, strict=True)
+            begin_call(worker, shares[dp_rank]) for worker, dp_rank in zip(self.workers, self.dp_ranks, strict=True)
         ]
         outputs = [output for output in gather_polling(calls, poll) if not isinstance(output, PassAborted)]
         if len(outputs) < len(calls):

@@ -75,6 +75,12 @@ def kill(actor: ActorHandle) -> None:
     actor.kill()
 
 
+def put(value: object) -> ObjectRef:
+    reference = ObjectRef()
+    reference.set_result(value)
+    return reference
+
+
 def get(references: ObjectRef | Sequence[ObjectRef]) -> Any:
     if isinstance(references, futures.Future):
         return references.result()
