@@ -20,7 +20,7 @@ from nrl_trainer import failures, loop
 from nrl_trainer.actors import placement
 from nrl_trainer.checkpointing import export, restore
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.driver import setup
+from nrl_trainer.driver import garbage_collection, setup
 from nrl_trainer.driver.out_of_memory import MemoryAdjustments
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
@@ -71,7 +71,7 @@ def run_attempt(
             run = setup.start_run(
                 job_config, channel, watchdog, reporter, inputs, record, root_cause_finder, adjustments.adjusted_spec
             )
-            with closing(run):
+            with closing(run), garbage_collection.only_of_new_objects():
                 if spec.mode == "evaluate":
                     return _evaluate_only(run)
                 loop.train(run)
