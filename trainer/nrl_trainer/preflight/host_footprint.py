@@ -50,7 +50,10 @@ _RAY_HEAD = _probable(0.8 * GIB)
 _RAY_NODE = _probable(0.3 * GIB)
 _CPU_VLLM_CACHE = GIB  # The most that vLLM's KV cache gets on a CPU.
 _CHECKPOINT_FILE = GIB  # The writer keeps a copy of what goes into a file until it closes that.
-_TOKEN_BYTES = 130  # As Python objects, and pickled in Ray's object store.
+# A token's arrays and text take 15, and the last step's are still there. The object store or a reward takes the rest.
+_TOKEN_BYTES = 45
+_LOGPROB_BYTES = 12  # Of a further forward pass: likewise in two steps, and in the object store.
+_TOKEN_ADVANTAGE_BYTES = 60  # Rewards, values, returns and advantages, where they differ from token to token.
 _ROUTE_BYTES = 4  # An expert's index takes up to two, and is in the object store too.
 
 
@@ -187,10 +190,19 @@ def _bucket_bytes(spec: TrainingSpec, shape: ModelShape) -> float:
 
 def _step_bytes(spec: TrainingSpec, shape: ModelShape) -> int:
     """Returns the bytes of one step's samples if each has the full length."""
+    algorithm = spec.algorithm
     bytes_per_token = _TOKEN_BYTES
+    if algorithm.has_reference:
+        bytes_per_token += _LOGPROB_BYTES
+    if algorithm.updates.passes * algorithm.updates.mini_batches > 1:
+        bytes_per_token += _LOGPROB_BYTES
+    is_same_for_all_tokens = algorithm.compares_within_groups or algorithm.advantage == "none"
+    has_kl_reward = algorithm.kl.coefficient and algorithm.kl.in_reward
+    if algorithm.is_online and (has_kl_reward or not is_same_for_all_tokens):
+        bytes_per_token += _TOKEN_ADVANTAGE_BYTES
     if not route_support.why_not_replayed(spec, shape.model_type):
         bytes_per_token += _ROUTE_BYTES * shape.num_layers * shape.experts_per_token
-    return bytes_per_token * spec.training.batch_size * spec.algorithm.samples_per_row * shape.max_length
+    return bytes_per_token * spec.training.batch_size * algorithm.samples_per_row * shape.max_length
 
 
 def _num_processes(tensor_parallel: int) -> int:

@@ -12,7 +12,6 @@ from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
-from nrl_api.schema.quantity import in_bytes
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import host_footprint, host_memory
 from nrl_trainer.preflight.gpus import GIB
@@ -97,7 +96,21 @@ def test_the_quickstart_fits_a_machine_of_16_gb():
 def test_the_head_grows_with_the_batch():
     assert host_memory.requests(pods()).head == "2Gi"
     large = pods(shape=replace(SHAPE, max_length=16384), training={"batchSize": 512}, algorithm={"groupSize": 16})
-    assert in_bytes(host_memory.requests(large).head) > 13 * GIB
+    assert host_memory.requests(large).head == "8Gi"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "more_bytes"),
+    [
+        ({"kl": {"coefficient": 0.1}}, 12),
+        ({"updates": {"miniBatches": 2}}, 12),
+        ({"advantage": "batch-normalized"}, 60),
+    ],
+)
+def test_the_head_has_room_for_an_algorithms_numbers_for_each_token(algorithm, more_bytes):
+    run = spec(NODE)
+    tokens = run.training.batch_size * run.algorithm.group_size * SHAPE.max_length
+    assert pods(algorithm=algorithm)["head"].likely - pods()["head"].likely == pytest.approx(more_bytes * tokens)
 
 
 def test_a_pod_that_cannot_hold_the_run_is_refused_with_a_size_that_passes(caplog):
