@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 from bench import plot
+from kubectl_nrl.local.job import private_ray
 
 RESULTS = Path(__file__).with_name("results.json")
 # Each is imported only if it runs, so that this process takes no memory or time from the others.
@@ -38,6 +40,7 @@ BENCHMARKS = {
 def main(names: list[str]) -> None:
     if unknown := set(names) - BENCHMARKS.keys():
         sys.exit(f"error: there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
+    os.environ.update(private_ray())  # Ray reads these as it is imported.
     results = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}
     missed = 0
     for name in names or BENCHMARKS:
