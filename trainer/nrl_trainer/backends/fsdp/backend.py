@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
+from nrl_trainer import cpu_linear
 from nrl_trainer.backends import compiling, optimizer_state
 from nrl_trainer.backends.fsdp import meta_model
 from nrl_trainer.backends.fsdp.lora import LoraAdapters
@@ -59,6 +60,8 @@ class FsdpBackend:
             self._model = PackedModel(config, files)
             self._stored_weights = stored_weights(self._model.lm)
             self.adapters = LoraAdapters(self._model.lm, self._stored_weights, config.lora) if config.lora else None
+            if not config.gpu and config.precision == "float32":
+                cpu_linear.use_in(self._model)
             self._apply_fsdp()
             self._load_weights(files)
         self.router_replay = self._model.router_replay

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nrl_trainer import cpu_linear
+
 _FEW_ROWS = 128
 
 
@@ -25,7 +27,7 @@ def override_forward(layer_class: Any, fast_forward: Callable[..., Any]) -> None
 def linear(_layer: object, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer. oneDNN rearranges the right side of each product in bfloat16, so the smaller one goes there."""
     if x.dtype != torch.bfloat16 or x.dim() != 2 or not 1 < len(x) <= _FEW_ROWS:
-        return functional.linear(x, weight.data, bias)
+        return cpu_linear.linear(x, weight.data, bias)
     product = torch.mm(weight.data, x.T).T[None].contiguous()[0]  # With two dimensions, the copy is not vectorized.
     return product if bias is None else product.add_(bias)
 
