@@ -57,6 +57,7 @@ _GROUP_SIZE = 16
 _PROMPT_TOKENS = 512
 _COMPLETION_TOKENS = 2048
 _VOCABULARY = 49_152
+_WORD = " the"  # A token of English has about as many characters.
 _WARM_UP_STEPS = 8  # The first use of a page of the object store costs more than the copy into it.
 _REPEATS = 9
 _MAX_BYTES = 10
@@ -72,7 +73,7 @@ class _Work:
     prompts: int
     replicas: int  # Of the engine, and as many data-parallel ranks.
     algorithm: Json = field(default_factory=dict)
-    decodes: bool = False
+    has_text: bool = False
     scores: bool = False
     has_target: bool = False
 
@@ -85,7 +86,7 @@ _WORKLOADS = (
     _Work("1M tokens", 32, 8, has_target=True),
     _Work("10M tokens", 320, 64, has_target=True),
     _Work("1M tokens on 64 ranks", 32, 64),
-    _Work("1M tokens with decoding", 32, 8, decodes=True),
+    _Work("1M tokens with their text", 32, 8, has_text=True),
     _Work("1M tokens with a reward function", 32, 8, scores=True),
     _Work("1M tokens with a KL loss", 32, 8, {"kl": {"coefficient": 0.01}}),
     _Work("1M tokens of PPO", 32, 8, {"name": "ppo"}),
@@ -98,6 +99,10 @@ class _ScriptedWorker:
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
         self._num_completions = 0
+        self._text = ""
+
+    def set_text(self, text: str) -> None:
+        self._text = text
 
     def exchange(self, new_batches: Mapping[int, Sequence[Request]], _seconds: float, _client: str) -> EngineReport:
         finished = {batch_id: [self._completion() for _ in requests] for batch_id, requests in new_batches.items()}
@@ -117,16 +122,15 @@ class _ScriptedWorker:
 
     def _completion(self) -> Completion:
         self._num_completions += 1
-        return Completion(arrays.ints(self._random.integers(_VOCABULARY, size=_COMPLETION_TOKENS)), self._logprobs())
+        tokens = arrays.ints(self._random.integers(_VOCABULARY, size=_COMPLETION_TOKENS))
+        own_text = f"{self._num_completions}{self._text}"  # A pickle would hold equal texts only once.
+        return Completion(tokens, self._logprobs(), text=own_text if self._text else "")
 
     def _logprobs(self) -> Sequence[float]:
         return arrays.floats(-self._random.random(_COMPLETION_TOKENS, np.float32))
 
 
 class _NoDecoder(CompletionDecoder):
-    def text(self, tokens: Sequence[int]) -> str:
-        return ""
-
     def starts_in_thinking(self, prompt: Sequence[int]) -> bool:
         return False
 
@@ -159,7 +163,8 @@ class _Driver:
         self._rows = np.random.default_rng(1).integers(_VOCABULARY, size=(work.prompts, _PROMPT_TOKENS)).tolist()
         model = inputs.model
         self._sampler = SingleTurnSampler(EngineRouter([engine] * work.replicas), model.tokenizer, None, ())
-        if not work.decodes:
+        result_of(remote(engine, _ScriptedWorker.set_text, _WORD * _COMPLETION_TOKENS if work.has_text else ""))
+        if not work.has_text:
             self._sampler._decoder = _NoDecoder(model.tokenizer, ())
         config = BackendConfig("", "bfloat16", True, inputs.spec.training, packing=Packing.SHARED_PROMPTS)
         train_group = TrainGroup(config, [rank] * work.replicas, list(range(work.replicas)))

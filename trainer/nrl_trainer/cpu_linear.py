@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _MIN_WEIGHTS = 2**16  # oneDNN builds a kernel for each new shape, which a smaller product would not repay.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -65,6 +65,7 @@ class Request:
     images: Images = ()
     eval_filter: SamplingFilter | None = None  # An evaluation's, in place of `rollout.topP` and `rollout.topK`.
     scoring: Scoring | None = None  # The result is then an empty completion with `scores`.
+    wants_text: bool = False  # Whether the engine should decode the completion, if it has a decoder.
 
     def __post_init__(self) -> None:
         arrays.compact_field(self, "prompt", arrays.ints)
@@ -117,6 +118,7 @@ class Completion:
     reward: float | None = None  # It is all that the engine of a reward model returns.
     # Where newer weights than `weight_version` took over: the index of their first token, and their version.
     version_changes: tuple[tuple[int, int], ...] = ()
+    text: str | None = field(default=None, repr=False, compare=False)  # An engine's, until `take_text`.
     num_loss_tokens: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -148,6 +150,12 @@ class Completion:
         if self.loss_mask is None or not self.logprobs:
             return self.logprobs
         return arrays.floats(np.asarray(self.logprobs)[np.asarray(self.loss_mask)])
+
+    def take_text(self) -> str | None:
+        """Removes and returns the text, which no rank needs. A copy without it would cost the driver more time."""
+        text = self.text
+        object.__setattr__(self, "text", None)
+        return text
 
     def _num_learned(self, start: int, end: int) -> int:
         return end - start if self.loss_mask is None else int(np.count_nonzero(np.asarray(self.loss_mask)[start:end]))

@@ -1,8 +1,9 @@
 """The actor that holds one inference engine. It imports only the engine that the run uses."""
 
 import os
+import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nrl_trainer import debugging
@@ -13,6 +14,7 @@ with worker_checks.importing():
     from nrl_trainer import devices
     from nrl_trainer.actors.tracing import Trace
     from nrl_trainer.actors.worker import Worker
+    from nrl_trainer.data.chat.completion_text import CompletionDecoder
     from nrl_trainer.engines.engine_loop import EngineLoop
     from nrl_trainer.engines.protocol import Engine, EngineConfig, WakeTarget
     from nrl_trainer.weights.broadcast import Rendezvous
@@ -34,8 +36,19 @@ class EngineWorker(Worker):
 
     engine_loop: EngineLoop
     _error: Exception | None = None
+    _single_turn_decoder: CompletionDecoder | None = None
 
-    def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
+    def __init__(self) -> None:
+        self._batches_to_decode: set[tuple[str, int]] = set()  # By their clients and ids.
+
+    def start(
+        self,
+        config: EngineConfig,
+        gpus: Sequence[str],
+        threads: int,
+        pickled_decoder: bytes | None = None,
+        _prepared: None = None,
+    ) -> None:
         """Loads the pretrained model. `_prepared` is the result of `prepare`, so that this fails if that has."""
         if gpus:  # Ray has given a colocated engine's GPUs to the train workers.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -46,6 +59,8 @@ class EngineWorker(Worker):
         # An engine imports its library itself, once it has set the variables that vLLM reads at that moment.
         with worker_checks.importing():
             self.engine_loop = EngineLoop(lambda: _make_engine(config, max(1, threads // tensor_parallel)))
+        if pickled_decoder:
+            self._single_turn_decoder = pickle.loads(pickled_decoder)
 
     # Generating
 
@@ -62,7 +77,20 @@ class EngineWorker(Worker):
         except Exception as error:
             self._error = error
             raise
-        return EngineReport(finished_batches, self.engine_loop.num_completions, self.engine_loop.busy_seconds)
+        for batch_id, requests in new_batches.items():
+            if any(request.wants_text for request in requests):
+                self._batches_to_decode.add((client, batch_id))
+        decoded = {batch_id: self._with_texts(client, batch_id, batch) for batch_id, batch in finished_batches.items()}
+        return EngineReport(decoded, self.engine_loop.num_completions, self.engine_loop.busy_seconds)
+
+    def _with_texts(self, client: str, batch_id: int, completions: list[Completion]) -> list[Completion]:
+        """Decodes a finished batch if that was asked for. The driver would have to decode those of all engines."""
+        is_wanted = (client, batch_id) in self._batches_to_decode
+        self._batches_to_decode.discard((client, batch_id))
+        decoder = self._single_turn_decoder
+        if not (is_wanted and decoder):
+            return completions
+        return [replace(completion, text=decoder.text(completion.tokens)) for completion in completions]
 
     def halt(self) -> None:
         self.engine_loop.pause()

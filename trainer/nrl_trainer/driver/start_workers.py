@@ -1,9 +1,10 @@
 """Starts the train workers and the engines, which load the model at the same time where their memory allows it."""
 
 import logging
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import ray
 
@@ -21,6 +22,7 @@ from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.actors.weight_sync import WeightSynchronizer
 from nrl_trainer.actors.worker import Worker
+from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.devices import Precision
 from nrl_trainer.driver import worker_configs
 from nrl_trainer.driver.root_cause import RootCauseFinder
@@ -64,7 +66,17 @@ class _Starter:
 
     def start_engine(self, config: EngineConfig, engine: PlacedActor[EngineWorker]) -> Ref[None]:
         prepared = once_ready(self.prepare(engine.actor, "An engine"))
-        return remote(engine.actor, EngineWorker.start, config, engine.gpus, engine.threads, prepared)
+        return remote(
+            engine.actor, EngineWorker.start, config, engine.gpus, engine.threads, self._pickled_decoder, prepared
+        )
+
+    @cached_property
+    def _pickled_decoder(self) -> bytes | None:
+        """The decoder, pickled once for all engines. They get none if its tokenizer may be the model's own code."""
+        if self.model.load_options.trusts_remote_code:
+            return None
+        prefix = self.job_config.spec.data.reply_prefix
+        return pickle.dumps(CompletionDecoder(self.model.tokenizer, self.model.stop_tokens, prefix))
 
 
 def start_workers(

@@ -15,7 +15,7 @@ _SHARED_POLL_SECONDS = 0.02
 
 
 class SingleTurnSampler:
-    """Sends all of a request's prompts to the engines at once, and decodes their completions for the rewards."""
+    """Sends all of a request's prompts to the engines at once, and decodes the completions that they have not."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class SingleTurnSampler:
                 max_tokens=request.max_new_tokens,
                 images=prompt.images,
                 eval_filter=request.eval_filter,
+                wants_text=True,
             )
             groups.append([request_with(seed=seed) for seed in seeds])
         self._submissions[request] = self._router.submit(groups, request.rotation, separately=request.streams)
@@ -76,7 +77,9 @@ class SingleTurnSampler:
         starts_in_thinking = self._decoder.starts_in_thinking(prompt.tokens)
         episodes = []
         for completion in completions:
-            text = self._decoder.text(completion.tokens)
+            text = completion.take_text()
+            if text is None:
+                text = self._decoder.text(completion.tokens)
             sample = Sample(prompt.tokens, completion, prompt.images)
             episodes.append(Episode((sample,), text, starts_in_thinking=starts_in_thinking))
         return Group(prompt, episodes)
