@@ -50,14 +50,7 @@ def measure() -> Iterator[Measurement]:
         _empty_namespace()
         many_seconds = _time_apply(_MANY)
         yield Measurement("1,000 runs get their objects", "s", [many_seconds], at_most=45)
-        yield Measurement(
-            "The time for each of 1,000 runs",
-            "ms",
-            ours=[1000 * many_seconds / _MANY],
-            peer="with 100",
-            theirs=[1000 * few_seconds / _FEW],
-            at_most=1.2,
-        )
+        yield _time_for_each(_MANY, many_seconds, _FEW, few_seconds, at_most=1.2)
         yield Measurement("Writes in a minute at rest", "", [_writes_at_rest()], at_most=0)
         yield Measurement("The operator's peak memory", "MB", [_peak_megabytes()], at_most=300)
         yield Measurement("A restart, until each run has been looked at", "s", [_time_restart()], at_most=15)
@@ -69,15 +62,20 @@ def five_thousand() -> Iterator[Measurement]:
         many_seconds = _time_apply(_MANY)
         _empty_namespace()
         most_seconds = _time_apply(_MOST)
-        yield Measurement(
-            "The time for each of 5,000 runs",
-            "ms",
-            ours=[1000 * most_seconds / _MOST],
-            peer="with 1,000",
-            theirs=[1000 * many_seconds / _MANY],
-            at_most=1,
-        )
+        yield _time_for_each(_MOST, most_seconds, _MANY, many_seconds, at_most=1)
         yield Measurement("The operator's peak memory with 5,000 runs", "MB", [_peak_megabytes()])
+
+
+def _time_for_each(runs: int, seconds: float, fewer_runs: int, fewer_seconds: float, at_most: float) -> Measurement:
+    """Returns the time for each run, beside that with fewer runs."""
+    return Measurement(
+        f"The time for each of {runs:,} runs",
+        "ms",
+        ours=[1000 * seconds / runs],
+        peer=f"with {fewer_runs:,}",
+        theirs=[1000 * fewer_seconds / fewer_runs],
+        at_most=at_most,
+    )
 
 
 @contextmanager

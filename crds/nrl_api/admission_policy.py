@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from nrl_api import names
 from nrl_api.schema.base import CelRule, Json
 
-_RULES_PER_VARIABLE = 20  # The time to compile an expression grows with the square of its length.
+_RULES_PER_VARIABLE = 20  # CEL limits an expression's length, and the rules keep growing in number.
 _MAX_MESSAGE_CHARACTERS = 5000  # The API server discards a message of more than 5 KiB.
 
 

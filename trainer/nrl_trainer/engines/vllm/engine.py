@@ -129,9 +129,9 @@ class VllmEngine:
             else:
                 params = self._sampling_params(settings, request.seed)
             if self._image_prompts and request.images:
-                prompt = self._image_prompts.prompt(list(request.prompt), request.images, cache_salt)
+                prompt = self._image_prompts.prompt(settings.prompt, request.images, cache_salt)
             else:
-                prompt = tokens_input(list(request.prompt), cache_salt=cache_salt)
+                prompt = tokens_input(settings.prompt, cache_salt=cache_salt)
             self._llm.llm_engine.add_request(request_id, prompt, params, lora_request=self._lora_request)
             self._in_flight[request_id] = _RequestInfo(self._version, settings, request.scoring)
 
