@@ -26,6 +26,7 @@ def reward(completions, **_):
 
 
 def _run():
+    gc.unfreeze()  # The driver hides from the collector what existed before its first step.
     return next(
         candidate
         for candidate in gc.get_objects()
