@@ -41,8 +41,8 @@ gpu-check: $(if $(filter .venv/%,$(PYTHON)),install) ## The parity tests, on the
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'
 	$(PYTHON) -m pytest -m parity --verbose tests/integration/trainer
 
-gpu-bundle: install ## Write dist/gpu-bundle.tar.gz, the checks and benchmarks for a bare GPU machine
-	$(PYTHON) -m bench.gpu.pack dist/gpu-bundle.tar.gz
+gpu-bundle: install ## Write dist/gpu-bundle.tar.xz, the checks and benchmarks for a bare GPU machine
+	$(PYTHON) -m bench.gpu.pack dist/gpu-bundle.tar.xz
 
 lint: install ## ruff, mypy and import-linter
 	$(PYTHON) -m ruff check .

@@ -7,37 +7,57 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from bench.gpu.runner import BundlePart, PartRunner
+from bench.gpu.runner import SHARED_GPU_ARGUMENTS, BundlePart, PartRunner
+from nrl_operator.manifests.merge import merge
 
 _SECONDS = 465  # Leaves time to clear up within eight minutes.
 _TINY_SECONDS_A_PART = 1800  # A simulated GPU is slow.
-_BENCHMARKS = ("mfu", "against_transformers", "long_context", "offload", "profile")
+_CHECK_SECONDS = 240
+_BENCHMARKS = ("mfu", "against_transformers", "long_context", "experts", "offload")
 MACHINE = BundlePart("machine", "bench.gpu.machine", 120)
-_CHECKS = "bench.gpu.backend_checks"
-_FSDP_BFLOAT16 = {"backend": "fsdp", "dtype": "bfloat16"}
+_TRANSFORMERS = {"rollout": {"engine": "transformers"}}
+_VLLM = {"rollout": {"engineArgs": SHARED_GPU_ARGUMENTS}}
+_OFFLOADED = {"training": {"offload": True}}
+
+
+def _check(name: str, module: str, *, compiles: bool = True, **options: object) -> BundlePart:
+    return BundlePart(name, f"bench.gpu.{module}", _CHECK_SECONDS, options=options, compiles=compiles)
+
+
+def _timed_run(name: str, changes: dict[str, Any]) -> BundlePart:
+    return BundlePart(name, "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b", "changes": changes})
+
+
 PARTS = [
+    _check("vllm", "grpo", changes=_VLLM),
+    _check("vllm-offloaded", "grpo", changes=_VLLM | _OFFLOADED),
+    _check("vllm-top-p", "grpo", changes=merge(_VLLM, {"rollout": {"topP": 0.95}})),
+    _check("vllm-moe", "grpo", changes=_VLLM | _OFFLOADED, has_experts=True),
+    _check(
+        "vllm-lora",
+        "grpo",
+        changes=_VLLM | {"model": {"lora": {}}, "training": {"offload": True, "learningRate": 0.02}},
+    ),
+    _check("fp8-dense", "fp8_rollouts", family="qwen2"),
+    _check("fp8-moe", "fp8_rollouts", family="qwen3_moe"),
+    _check("grpo-megatron", "grpo", changes=_TRANSFORMERS | {"training": {"backend": "megatron"}}),
+    _check("grpo-offloaded", "grpo", changes=_TRANSFORMERS | _OFFLOADED),
     *(
-        BundlePart(f"{backend}-{dtype}", _CHECKS, 180, options={"backend": backend, "dtype": dtype}, compiles=False)
+        _check(f"{backend}-{dtype}", "backend_checks", compiles=False, backend=backend, dtype=dtype)
         for backend in ("fsdp", "megatron")
         for dtype in ("float32", "bfloat16")
     ),
-    BundlePart("compiled-dense", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "tied-recomputed"}),
-    BundlePart("compiled-moe", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "moe"}),
-    BundlePart("attention", "bench.gpu.attention_checks", 180),
-    BundlePart("grpo", "bench.gpu.grpo", 180),
-    BundlePart("grpo-offloaded", "bench.gpu.grpo", 180, options={"offload": True}),
-    BundlePart("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
-    BundlePart("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),
+    _check("compiled-dense", "backend_checks", backend="fsdp", dtype="bfloat16", only="tied-recomputed"),
+    _check("compiled-moe", "backend_checks", backend="fsdp", dtype="bfloat16", only="moe"),
+    _check("attention", "attention_checks"),
     *(BundlePart(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
-    BundlePart("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
+    _timed_run("readme", {}),
+    _timed_run("readme-offloaded", _OFFLOADED),
 ]
-# These run only if they are named, since the bundle brings neither vLLM nor FLA.
-PARTS_FOR_THE_IMAGE = [
-    BundlePart("fp8-dense", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen2"}),
-    BundlePart("fp8-moe", "bench.gpu.fp8_rollouts", 400, options={"family": "qwen3_moe"}),
-    BundlePart("delta-rule", "bench.gpu.delta_rule_checks", 400),
-]
+# This runs only if it is named, since the bundle does not bring FLA.
+PARTS_FOR_THE_IMAGE = [BundlePart("delta-rule", "bench.gpu.delta_rule_checks", 400)]
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bench.gpu.errors import CheckFailedError
+from bench.gpu.runner import SHARED_GPU_ARGUMENTS
 from nrl_api.spec.rollout import Rollout
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.engines.vllm.engine import VllmEngine
@@ -87,7 +88,7 @@ def measure(folder: Path, *, tiny: bool, family: str) -> dict[str, Any]:
 
 
 def _start_engine(path: Path, *, tiny: bool) -> VllmEngine:
-    arguments: dict[str, Any] = {"gpu_memory_utilization": 0.2}
+    arguments: dict[str, Any] = dict(SHARED_GPU_ARGUMENTS)
     if tiny:  # The simulated GPU has a stand-in for CUTLASS, and none for DeepGEMM.
         arguments |= {"linear_backend": "cutlass", "max_num_batched_tokens": 64, "max_num_seqs": 4}
     config = EngineConfig(

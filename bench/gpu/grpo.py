@@ -1,6 +1,6 @@
-"""GRPO through `python -m nrl_trainer`, with the colocated transformers engine and weights sent by CUDA IPC.
+"""GRPO through `python -m nrl_trainer`, with a colocated engine and weights sent by CUDA IPC.
 
-A tiny model trains until its reward has risen. A model of a real shape takes two steps, for its memory and its times.
+A tiny model trains until its reward has risen. A model of a real shape takes a few steps, for its memory and its times.
 """
 
 import json
@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -23,13 +23,24 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingJobConfig
 from nrl_api.spec.training_spec import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
+from nrl_operator.manifests.merge import merge
 from nrl_trainer.hub import weight_files
 from nrl_trainer.hub.weight_files import Shape
 from tests.support.common import tiny_model, tiny_tokenizer
 
 MIN_REWARD_RISE = 0.3  # From the mean of the first three steps to that of the last three.
 MAX_LOGPROB_GAP = 0.05  # Between the engine and the trainer. An engine that missed an update would be further off.
-_LEARNING_STEPS = 12
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# The first of its two checkpoints is written in the background.
+_LEARNING_RUN = {
+    "algorithm": {"groupSize": 16},
+    "training": {"steps": 12, "batchSize": 2, "learningRate": 3e-3},
+    "rollout": {"maxNewTokens": 8},
+    "checkpoints": {"everySteps": 6},
+}
+_TIMED_RUN = {"training": {"steps": 6}}  # With the defaults of the README's manifest.
+_WARM_UP_STEPS = 2
+_TIMES = ("stepSeconds", "generateSeconds", "learnSeconds", "syncSeconds", "mfu", "tokensPerSecondPerGpu")
 _SAMPLE_SECONDS = 0.5
 
 
@@ -39,18 +50,19 @@ def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
 
 
 def measure(
-    folder: Path, *, tiny: bool, backend: str = "fsdp", offload: bool = False, shape: str | None = None
+    folder: Path, *, tiny: bool, changes: dict[str, Any], shape: str | None = None, has_experts: bool = False
 ) -> dict[str, Any]:
-    training = {"backend": backend, "offload": offload}
+    """`changes` is a merge patch of the run's spec."""
     with tempfile.TemporaryDirectory(dir=folder) as name:  # A large model's checkpoints must not stay.
         scratch = Path(name)
         model = scratch / "model"
         if shape:
             _link_random_model(folder, "tiny" if tiny else shape, model)
-            spec = _spec(model, training, steps=2, prompts=2, tokens=8 if tiny else 96, lr=1e-6)
+        elif has_experts:
+            tiny_model(model, "qwen3_moe", **_EXPERTS)
         else:
             tiny_model(model, "qwen3", tie_word_embeddings=True)
-            spec = _spec(model, training, steps=_LEARNING_STEPS, prompts=2, tokens=8, lr=3e-3)
+        spec = _spec(model, merge(_TIMED_RUN if shape and not tiny else _LEARNING_RUN, changes))
         directory = RunDirectory(str(scratch / "run"))
         failure, memory = _train(spec, directory, scratch)
         rows = directory.metrics()
@@ -63,7 +75,7 @@ def measure(
     if not summary["logprobGap"] <= MAX_LOGPROB_GAP:
         problems.append(f"logprobGap reached {summary['logprobGap']:.3g}, over {MAX_LOGPROB_GAP}")
     if shape:
-        summary |= {name: rows[-1][name] for name in ("syncSeconds", "learnSeconds", "mfu") if name in rows[-1]}
+        summary |= {name: median(row[name] for row in rows[_WARM_UP_STEPS:]) for name in _TIMES}
     else:
         rewards = [row["reward"] for row in rows]
         summary |= {"firstReward": fmean(rewards[:3]), "lastReward": fmean(rewards[-3:])}
@@ -83,20 +95,16 @@ def _link_random_model(folder: Path, shape: str, model: Path) -> None:
     torch.cuda.empty_cache()
 
 
-def _spec(model: Path, training: dict[str, Any], *, steps: int, prompts: int, tokens: int, lr: float) -> TrainingSpec:
-    """A run with two checkpoints, the first of which is written in the background."""
-    return TrainingSpec.model_validate(
-        {
-            "model": {"name": str(model), "dtype": "bfloat16"},
-            "algorithm": {"name": "grpo", "groupSize": 16},
-            "data": {"train": {"path": "builtin:counting"}, "maxPromptTokens": 64},
-            "rewards": [{"name": f"{__name__}:{reward.__name__}"}],
-            "training": training | {"steps": steps, "batchSize": prompts, "learningRate": lr},
-            "rollout": {"engine": "transformers", "maxNewTokens": tokens},
-            "cluster": {"trainer": {"gpus": min(1, torch.cuda.device_count())}},
-            "checkpoints": {"everySteps": steps // 2, "keep": 1},
-        }
-    )
+def _spec(model: Path, changes: dict[str, Any]) -> TrainingSpec:
+    document = {
+        "model": {"name": str(model), "dtype": "bfloat16"},
+        "data": {"train": {"path": "builtin:counting"}, "maxPromptTokens": 64},
+        "rewards": [{"name": f"{__name__}:{reward.__name__}"}],
+        "cluster": {"trainer": {"gpus": min(1, torch.cuda.device_count())}},
+        "checkpoints": {"keep": 1},
+        "monitors": {"gpus": True},
+    }
+    return TrainingSpec.model_validate(merge(document, changes))
 
 
 def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[str | None, dict[str, Any]]:

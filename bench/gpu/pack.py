@@ -7,13 +7,15 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from bench.gpu import hopper_vllm
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 MAX_BYTES = 50 * 2**20
 _TOP = "gpu-bundle"
 _SOURCES = ("LICENSE", "pyproject.toml", "bench", "crds", "examples", "kubectl_nrl", "operator", "tests", "trainer")
 # The machine has typing-extensions, but perhaps an older one than pydantic needs.
 _LIBRARIES = ("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions", "megatron-core")
-_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
+_PLATFORM = "x86_64-manylinux_2_39"
 
 
 def pack(archive: Path) -> None:
@@ -21,7 +23,8 @@ def pack(archive: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         site = Path(scratch, "site")
         _install_libraries(site)
-        with tarfile.open(archive, "w:gz", compresslevel=6) as tar:
+        hopper_vllm.trim(site / "vllm")
+        with tarfile.open(archive, "w:xz") as tar:
             for name in _source_files():
                 tar.add(CHECKOUT / name, f"{_TOP}/{name}")
             tar.add(site, f"{_TOP}/site")
@@ -43,10 +46,11 @@ def _source_files() -> list[str]:
 def _install_libraries(site: Path) -> None:
     """Installs the wheels for the GPU machine's Python and processor, whatever this machine has."""
     versions = dict(re.findall(r"^([\w-]+)==(\S+)", (CHECKOUT / "requirements/trainer.txt").read_text(), re.MULTILINE))
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"--target={site}"]
-    command += ["--root-user-action=ignore", "--no-deps", "--no-compile", "--only-binary=:all:"]
-    command += ["--python-version=3.12", "--implementation=cp", *(f"--platform={name}" for name in _PLATFORMS)]
-    subprocess.run([*command, *(f"{name}=={versions[name]}" for name in _LIBRARIES)], check=True)
+    command = [str(Path(sys.executable).with_name("uv")), "pip", "install", "--quiet", f"--target={site}"]
+    command += ["--no-deps", "--only-binary=:all:", "--python-version=3.12", f"--python-platform={_PLATFORM}"]
+    command += ["--link-mode=copy"]  # Trimming vLLM must not change uv's cache.
+    pins = [f"{name}=={versions[name]}" for name in (*_LIBRARIES, *hopper_vllm.LIBRARIES)]
+    subprocess.run([*command, *pins], check=True)
 
 
 if __name__ == "__main__":

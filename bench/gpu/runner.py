@@ -20,9 +20,22 @@ from typing import Any
 from bench.gpu.part import outcome_file
 from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT
 
+# For vLLM in the parts that run at the same time. It could not measure its share of a GPU that others use too.
+SHARED_GPU_ARGUMENTS = {
+    "gpu_memory_utilization": 0.05,
+    "kv_cache_memory_bytes": 2**24,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 32,
+}
 _LOG_LINES = 150
 _STACKS_SECONDS = 0.5
-_ENVIRONMENT = TRAINER_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_ENVIRONMENT = TRAINER_ENVIRONMENT | {
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # The bundle has no FlashInfer, whose sampler takes no seeds anyway.
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class PartOutcome:
     figures: dict[str, Any] | None = None  # The part's metrics, under the key that the output file has for them.
     error: str | None = None
     traceback: str | None = None
-    log: list[str] | None = None  # The end of a failed part's output.
+    log: list[str] | None = None  # The end of the part's output.
 
 
 class PartRunner:
@@ -67,7 +80,7 @@ class PartRunner:
         self._write(parts)
         cores = len(os.sched_getaffinity(0))
         untimed = [part for part in parts if not part.timed]
-        concurrency = max(1, min(len(untimed), cores * 3 // 4))
+        concurrency = max(1, min(len(untimed), cores))
         threads = {"OMP_NUM_THREADS": str(cores // concurrency)}
 
         def run_and_record(part: BundlePart) -> None:
@@ -108,8 +121,7 @@ class PartRunner:
             reported = {"error": f"it did not end in {limit:.0f} s"}
         else:
             reported = {"error": f"its process ended with code {code}"}
-        if "error" in reported:
-            reported["log"] = log_file.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        reported["log"] = log_file.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         return PartOutcome(seconds, **reported)
 
     def _execute(self, request_file: Path, log_file: Path, variables: dict[str, str], deadline: float) -> int | None:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import struct
 import subprocess
 import sys
 import tarfile
@@ -11,12 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bench.gpu import hopper_vllm
 from bench.gpu.__main__ import PARTS
 from bench.gpu.pack import pack
 from bench.gpu.runner import BundlePart, PartRunner
 from bench.gpu.stand_in import ray
 from tests.support.common import CHECKOUT
 
+# Triton's interpreter takes minutes for each of their steps.
+TOO_SLOW_TO_SIMULATE = ("vllm-lora", "vllm-top-p")
 PART_MODULE = """
 import os, subprocess, time
 from bench.gpu.errors import CheckFailedError
@@ -119,6 +123,23 @@ def test_the_stand_in_orders_calls_and_passes_on_results_and_errors(tmp_path, mo
         ray.shutdown()
 
 
+def test_a_trimmed_vllm_keeps_hoppers_machine_code_where_it_was(tmp_path):
+    def library(ampere_code, hopper_ptx):
+        entries = b"".join(
+            struct.pack("<HHIQ12xI32x", kind, 257, 64, len(code), architecture) + code
+            for kind, architecture, code in [(2, 80, ampere_code), (2, 90, b"hopper!!"), (1, 90, hopper_ptx)]
+        )
+        fat_binary = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+        return b"host code" + 2 * fat_binary + b"symbols"
+
+    names = ["_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so"]
+    for name in [*names, "vllm-rs"]:
+        (tmp_path / name).write_bytes(library(b"ampere!!", b"some ptx"))
+    hopper_vllm.trim(tmp_path)
+    trimmed = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert trimmed == dict.fromkeys(names, library(bytes(8), bytes(8)))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_command_passes_with_only_what_a_bare_machine_has_and_no_network(tmp_path):
@@ -130,21 +151,22 @@ def test_the_command_passes_with_only_what_a_bare_machine_has_and_no_network(tmp
     for absent in ("pydantic", "ray", "vllm", "megatron", "datasets"):
         assert subprocess.run([python, "-I", "-c", f"import {absent}"], capture_output=True).returncode
 
-    pack(tmp_path / "bundle.tar.gz")
-    with tarfile.open(tmp_path / "bundle.tar.gz") as archive:
+    pack(tmp_path / "bundle.tar.xz")
+    with tarfile.open(tmp_path / "bundle.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     only_loopback = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     simulated = [sys.executable, "-m", "tests.simulated_gpu"]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    names = [part.name for part in PARTS if part.name not in TOO_SLOW_TO_SIMULATE]
     command = subprocess.run(
-        [*only_loopback, *simulated, "./run", "--tiny", tmp_path / "results.json"],
+        [*only_loopback, *simulated, "./run", "--tiny", tmp_path / "results.json", *names],
         cwd=tmp_path / "gpu-bundle",
         env=environment | {"PYTHON": str(python), "OMP_NUM_THREADS": "1"},
     )
 
     parts = json.loads((tmp_path / "results.json").read_text())["parts"]
     assert {name: outcome for name, outcome in parts.items() if not outcome["passed"]} == {}
-    assert parts.keys() == {"machine", *(part.name for part in PARTS)}
+    assert parts.keys() == {"machine", *names}
     assert parts["machine"]["figures"]["versions"]["torch"].startswith("2.11.0")
-    assert parts["grpo"]["figures"]["peakGpuGiB"].keys() == {"TrainWorker", "EngineWorker"}
+    assert parts["vllm"]["figures"]["peakGpuGiB"].keys() == {"TrainWorker", "EngineWorker"}
     assert command.returncode == 0

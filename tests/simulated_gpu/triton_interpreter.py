@@ -18,6 +18,7 @@ def install():
     interpreter.GridExecutor._init_args_hst = lambda _executor, arguments, options: (arguments, options)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     _patch_language_once(interpreter)
+    _index_by_arrays_of_one_number(interpreter)
     _compute_bfloat16(interpreter)
     interpreter.ASTTransformer.visit_For = _with_a_tensor_to_count
     _count_launches(interpreter.GridExecutor)
@@ -51,6 +52,17 @@ def _patch_language_once(interpreter):
     """It patches `triton.language` for each call of a function and undoes that, which is slower than most kernels."""
     interpreter._patch_lang = cache(interpreter._patch_lang)
     interpreter._LangPatchScope.restore = lambda _scope: None
+
+
+def _index_by_arrays_of_one_number(interpreter):
+    """The bare GPU machine's Triton calls `int` on such an array, which its NumPy refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
 def _compute_bfloat16(interpreter):

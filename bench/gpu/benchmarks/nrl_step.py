@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 
-from bench.gpu.benchmarks import timing
+from bench.gpu.benchmarks import profile, timing
 from bench.gpu.benchmarks.workloads import Workload
 from nrl_api.spec.training_spec import TrainingSpec
 from nrl_trainer import devices
@@ -84,7 +84,7 @@ class NrlStep:
             "peakReservedGiB": torch.cuda.max_memory_reserved() / GIB,
             "estimatedGiB": gpu_footprint.trainer_need(self._spec, self._shape, self._config.plan).likely / GIB,
             "plan": asdict(self._config.plan),
-        }
+        } | profile.kernels(self, median(seconds))
 
 
 def _spec(workload: Workload, gpu: bool) -> TrainingSpec:

@@ -1,37 +1,32 @@
-"""Where the GPU's time goes in a step of the README's manifest."""
+"""Where the GPU's time goes in a step."""
 
-from pathlib import Path
-from statistics import median
+from collections.abc import Callable
 from typing import Any
 
 from torch import profiler
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
-from bench.gpu.benchmarks import timing, workloads
-from bench.gpu.benchmarks.nrl_step import NrlStep
+from bench.gpu.benchmarks import timing
 
-_KERNELS_SHOWN = 30
-_NAME_LENGTH = 140
+_KERNELS_SHOWN = 40
+_NAME_LENGTH = 200
 
 
-def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    """The step's time is taken without the profiler, which slows the host down."""
-    step = NrlStep(workloads.readme_step(folder, tiny=tiny))
-    step_seconds = median(timing.repeated(step))
+def kernels(step: Callable[[], object], step_seconds: float) -> dict[str, Any]:
+    """Profiles one step. `step_seconds` is its time without the profiler, which slows the host down."""
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
         timing.seconds(step)
-    kernels = [
+    events = [
         event
         for event in recording.key_averages()
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation
     ]
-    kernels.sort(key=lambda event: event.device_time_total, reverse=True)
+    events.sort(key=lambda event: event.device_time_total, reverse=True)
     return {
-        "stepSeconds": step_seconds,
-        "gpuBusyShare": sum(event.device_time_total for event in kernels) / 1e6 / step_seconds,
-        "launches": sum(event.count for event in kernels),
+        "gpuBusyShare": sum(event.device_time_total for event in events) / 1e6 / step_seconds,
+        "launches": sum(event.count for event in events),
         "kernels": [
             {"name": event.key[:_NAME_LENGTH], "calls": event.count, "milliseconds": event.device_time_total / 1e3}
-            for event in kernels[:_KERNELS_SHOWN]
+            for event in events[:_KERNELS_SHOWN]
         ],
     }

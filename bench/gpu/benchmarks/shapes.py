@@ -26,6 +26,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 128,
     },
+    "qwen3-30b-a3b-three-layers": _QWEN
+    | {
+        "model_type": "qwen3_moe",
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 3,  # Of 48. More would not fit on one GPU.
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
     "tiny": {
         "model_type": "qwen2",
         "vocab_size": 256,

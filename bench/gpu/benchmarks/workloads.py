@@ -47,12 +47,12 @@ class Workload:
         return sum(map(len, self.samples))
 
 
-def readme_step(folder: Path, *, tiny: bool) -> Workload:
+def readme_step(folder: Path, *, tiny: bool, shape: str = "qwen2.5-1.5b") -> Workload:
     """A step of the README's manifest: 16 prompts of GSM8K's length, with 8 completions of up to 512 tokens each."""
     if tiny:
         path = random_model(folder, "tiny")
         return Workload.of(path, prompts=2, group_size=4, prompt_tokens=range(4, 9), completion_tokens=range(4, 17))
-    path = random_model(folder, "qwen2.5-1.5b")
+    path = random_model(folder, shape)
     return Workload.of(path, prompts=16, group_size=8, prompt_tokens=range(60, 161), completion_tokens=range(96, 513))
 
 
