@@ -88,6 +88,22 @@ def test_a_run_that_learns_evaluates_on_its_rollout_pods_meanwhile(folder, tmp_p
     assert list(rows["step"]) == list(rows["weight_version"])
 
 
+@pytest.mark.usefixtures("separate_runs")
+def test_a_run_that_learns_outlasts_the_death_of_its_only_engine_in_an_evaluation(folder, tmp_path):
+    """The reward of the first evaluation has the engine die in the second."""
+    project = shutil.copytree(folder, tmp_path / "project", ignore=shutil.ignore_patterns("learn", "generate"))
+    (tmp_path / "do-kill_engine_while_it_generates").touch()
+    evaluation = ("data.eval=[{name: held, path: sums.jsonl}]", "evaluation={everySteps: 2, atStart: false}")
+    scoring = ("rewards=[{name: 'saboteur:reward'}]", "rollout.maxNewTokens=8", "cluster.rollout={replicas: 1}")
+    buffer = f"buffer.path={folder / 'experience'}"
+    learned = launch(project, "learn", buffer, "training.steps=6", *evaluation, *scoring, ORDERS=str(tmp_path))
+    assert learned.next_attempt() == 2
+    assert learned.log(1).read_text().count("has joined") == 2
+    assert [row["step"] for row in learned.metrics()] == [1, 2, 3, 4, 5, 6]
+    assert [row["step"] for row in learned.evaluations()] == [2, 6]
+    assert "Step 4 is not evaluated" in learned.log(1).read_text()
+
+
 def test_learn_takes_the_steps_in_order_and_then_wraps_around(separate_runs):
     first, second = (row["reward"] for row in separate_runs[0].metrics())
     assert first != second
