@@ -30,6 +30,7 @@ def test_sft_lowers_the_held_out_loss(project, tmp_path):
 
 
 def test_dpo_raises_the_held_out_accuracy(project, tmp_path):
-    before, after = before_and_after("dpo", "accuracy", project, tmp_path, "training.steps=12")
+    """It runs in float32 everywhere, since rounding to bfloat16 hides most of so short a run's change of weights."""
+    before, after = before_and_after("dpo", "accuracy", project, tmp_path, "training.steps=12", "model.dtype=float32")
     assert before == pytest.approx(0.5, abs=0.1)
     assert after > 0.7
