@@ -75,7 +75,9 @@ def measure(
     if not summary["logprobGap"] <= MAX_LOGPROB_GAP:
         problems.append(f"logprobGap reached {summary['logprobGap']:.3g}, over {MAX_LOGPROB_GAP}")
     if shape:
-        summary |= {name: median(row[name] for row in rows[_WARM_UP_STEPS:]) for name in _TIMES}
+        warm_rows = rows[_WARM_UP_STEPS:]
+        reported = [name for name in _TIMES if name in rows[-1]]  # A GPU whose peak is unknown has no MFU.
+        summary |= {name: median(row[name] for row in warm_rows) for name in reported}
     else:
         rewards = [row["reward"] for row in rows]
         summary |= {"firstReward": fmean(rewards[:3]), "lastReward": fmean(rewards[-3:])}
