@@ -30,7 +30,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {
         "model_type": "qwen3_moe",
         "tie_word_embeddings": False,
-        "num_hidden_layers": 3,  # Of 48. More would not fit on one GPU.
+        "num_hidden_layers": 3,  # Of 48, so that it trains on one GPU.
         "hidden_size": 2048,
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
