@@ -14,6 +14,8 @@ from tests.support.common import outcome
 
 SEED = int(os.environ.get("SOAK_SEED", 0))
 FAULT_COUNT = int(os.environ.get("SOAK_FAULTS", 20))
+STEP_COUNT = 30 * FAULT_COUNT
+SECONDS_TO_FINISH = 3 * STEP_COUNT
 ROLES = ("head", "trainer", "rollout")
 
 
@@ -72,7 +74,7 @@ def test_soak(new_chaos_run):
     rng = random.Random(SEED)
     before = object_names()
     changes = {
-        "training": {"steps": 30 * FAULT_COUNT},
+        "training": {"steps": STEP_COUNT},
         "checkpoints": {"everySteps": 3},
         "cluster": {"trainer": {"replicas": 2}, "rollout": {"cpu": "100m", "replicas": 2}},
         "retries": {"infrastructure": 2 * FAULT_COUNT, "application": 0, "backoffSeconds": 2},
@@ -95,7 +97,7 @@ def test_soak(new_chaos_run):
             steps = len(run.directory.metrics())
             run.wait("new steps", lambda status, steps=steps: status["progress"]["step"] > steps + 1, 600)
     run.orders.hurry()
-    run.wait("the end", lambda status: status["phase"] == "Succeeded", 1800)
+    run.wait("the end", lambda status: status["phase"] == "Succeeded", SECONDS_TO_FINISH)
     status = run.finish()
     directory = run.directory
     causes_by_attempt |= {attempt["number"]: attempt.get("cause") for attempt in status["attempts"]}
@@ -105,7 +107,7 @@ def test_soak(new_chaos_run):
 
     undisturbed = new_chaos_run("soak-calm", **changes).apply()
     undisturbed.orders.hurry()
-    undisturbed.wait("the end", lambda status: status.get("phase") == "Succeeded", 1800)
+    undisturbed.wait("the end", lambda status: status.get("phase") == "Succeeded", SECONDS_TO_FINISH)
     assert outcome(directory) == outcome(undisturbed.directory)
     assert [path.name for path in directory.path.rglob("*.partial")] == []
     for finished_run in (run, undisturbed):
