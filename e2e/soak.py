@@ -109,7 +109,7 @@ def test_soak(new_chaos_run):
     undisturbed.orders.hurry()
     undisturbed.wait("the end", lambda status: status.get("phase") == "Succeeded", SECONDS_TO_FINISH)
     assert outcome(directory) == outcome(undisturbed.directory)
-    assert [path.name for path in directory.path.rglob("*.partial")] == []
+    assert [path.name for path in directory.path.rglob("*") if path.suffix in (".partial", ".draft")] == []
     for finished_run in (run, undisturbed):
         finished_run.nrl("delete", finished_run.name)
     until("nothing to be left", lambda: object_names() <= before, 120)

@@ -39,6 +39,7 @@ def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool, keep_
     local_paths = LocalPaths.of(manifest)
     excluded = _paths_used_in_place(manifest, local_paths, directory)
     listing = directory.code / LISTING
+    fs.clear_temporary_files(directory.code, LISTING)
     if fs.names(directory.code) and not listing.exists():
         raise UserError(f"{directory.code} holds files that no run wrote; choose an empty or a new folder")
     keeps_code = record and _names_the_same_code(spec, record.spec) and not new_code and _has_checkpoint(directory)

@@ -73,7 +73,7 @@ class StoredCheckpoint:
 
     def mark_damaged(self, reason: str) -> None:
         """Makes the checkpoint count as damaged. Its files stay, for whoever wants to look into it."""
-        OwnedFiles(self.folder.parent.parent).claim(self.folder, [_DAMAGED])
+        OwnedFiles(self.folder.parent.parent).claim(self.folder, [_DAMAGED, _DAMAGED + fs.TEMPORARY_SUFFIX_PATTERN])
         fs.replace(self.folder / _DAMAGED, f"{reason}\n".encode())
 
 

@@ -15,7 +15,8 @@ from nrl_api.errors import UserError, either, one_line
 from nrl_api.schema import object_stores
 
 PARTIAL_SUFFIX = ".partial"
-TEMPORARY_SUFFIX_PATTERN = f".????????{PARTIAL_SUFFIX}"  # After the name of a file that is being replaced on a disk.
+# What follows the name of a file that is being replaced on a disk.
+TEMPORARY_SUFFIX_PATTERN = f".{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"
 PART_BYTES = 50 * 2**20  # The size of each part of a multipart upload.
 _READ_BYTES = 2**24
 _PARALLEL_DELETES = 16
@@ -214,6 +215,16 @@ def copy_in(source: Path, file: Path) -> None:
         return
     with source.open("rb") as original, replacing(file) as stream:
         shutil.copyfileobj(original, stream)
+
+
+def clear_temporary_files(folder: Path, pattern: str) -> None:
+    """Removes what killed processes left while they replaced files that match the glob pattern.
+
+    No process may be replacing such a file now. An object store has no temporary files.
+    """
+    if on_disk(folder):
+        for temporary in folder.glob(pattern + TEMPORARY_SUFFIX_PATTERN):
+            temporary.unlink(missing_ok=True)
 
 
 def create_object(file: Path, data: bytes) -> None:

@@ -24,6 +24,7 @@ from nrl_api.storage import fs
 
 PRIVATE = ".nrl"
 TAIL_BYTES = 2**16
+_DRAFT_SUFFIX = ".draft"
 _ITSELF = "."  # The name under which a single file is on its own receipt.
 
 
@@ -78,7 +79,7 @@ class OwnedFiles:
         if not fs.on_disk(file):
             fs.replace(file, data)
             return
-        temporary = self._receipt_file(file).with_suffix(".draft")  # Any name beside the file might be taken.
+        temporary = self._receipt_file(file).with_suffix(_DRAFT_SUFFIX)  # Any name beside the file might be taken.
         fs.replace(temporary, data)
         fs.make_folder(file.parent)
         temporary.replace(file)
@@ -177,6 +178,18 @@ class OwnedFiles:
     def adopt_folder(self, folder: Path, patterns: Iterable[str]) -> None:
         """Takes the files that match for nrl's. The caller must have other evidence that nrl wrote them."""
         self._save(folder, _Receipt(patterns=list(patterns)))
+
+    def clear_interrupted_writes(self, pattern: str = "*") -> None:
+        """Removes what killed processes left in `.nrl/` while they wrote files whose names match the glob pattern.
+
+        No process may be writing such a file now.
+        """
+        private = self.root / PRIVATE
+        if fs.on_disk(private):
+            fs.clear_temporary_files(private, pattern)
+            fs.clear_temporary_files(private, f"receipts/**/{pattern}")
+            for draft in private.glob(f"receipts/**/{pattern}{_DRAFT_SUFFIX}"):
+                draft.unlink(missing_ok=True)
 
     @staticmethod
     def _owned_names(folder: Path, names: list[str], receipt: _Receipt) -> set[str]:

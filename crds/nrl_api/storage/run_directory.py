@@ -147,6 +147,16 @@ class RunDirectory:
         if not self.owned.is_untouched(self._attempt_file):  # Only nrl writes that file, so the directory was copied.
             self.owned.renew_times(self.model)
         self._write(self._attempt_file, f"{attempt}\n".encode())
+        self._clear_interrupted_writes(attempt)
+
+    def _clear_interrupted_writes(self, attempt: int) -> None:
+        """Removes the temporary files of earlier attempts. Of this one, only the log is being written so far."""
+        self.owned.clear_interrupted_writes()
+        logs = OwnedFiles(self.log(attempt).parent)
+        for earlier_attempt in range(1, attempt):
+            logs.clear_interrupted_writes(f"attempt-{earlier_attempt}[.-]*")
+        fs.clear_temporary_files(self.code, "*.tar.gz")
+        fs.clear_temporary_files(self.path, "traces/step-*/*.json.gz")
 
     def forget_stale_copies(self) -> None:
         """Drops what `.nrl/` holds of another run or time, as happens since `rm -r *` and `cp -r *` skip it."""

@@ -5,6 +5,7 @@ import pytest
 from e2e.cluster.object_store import s3_server
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
+from tests.support.killed_writes import killed_at_rename
 from tests.support.monitors.attempts import Attempt, job_config, passes, rewards
 from tests.support.monitors.servers import tensorboard_curve, tensorboard_reader
 
@@ -26,6 +27,16 @@ def test_a_resumed_run_has_each_step_once_with_the_values_that_stay(tmp_path):
     text = reader.Tensors("spec")[0].tensor_proto.string_val[0].decode()
     assert "name: org/model" in text
     assert "hunter2" not in text
+
+
+def test_the_next_attempt_removes_an_event_file_that_was_never_renamed(tmp_path):
+    assert Attempt(job_config(tmp_path, BOARD)).train(1).close("Failed") == []
+    folder = tmp_path / "tensorboard/sums"
+    (file,) = folder.iterdir()
+    with killed_at_rename():
+        fs.replace(file, b"")
+    assert Attempt(job_config(tmp_path, BOARD, attempt=2), after=1).train(2).close() == []
+    assert len(list(folder.iterdir())) == 1
 
 
 def test_the_event_files_of_a_users_own_writer_stay(tmp_path):

@@ -40,6 +40,7 @@ class FileStore:
         self.location = str(folder)
         self._folder = folder
         self._header_file = folder / _HEADER_FILE
+        self._has_committed = False
 
     def header(self) -> BufferHeader | None:
         with self._translating_errors():
@@ -74,10 +75,14 @@ class FileStore:
 
     def commit(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
         with self._translating_errors():
+            if not self._has_committed:  # Only the one writer commits, so any temporary file is an earlier attempt's.
+                for pattern in (_HEADER_FILE, "steps/step-*.jsonl", "index/*.json"):
+                    fs.clear_temporary_files(self._folder, pattern)
             if rows:
                 self._write_step(new.last_step, rows)
                 self._extend_index(old.size, new.size, new.last_step)
             _write_durably(self._header_file, _dump(new))
+        self._has_committed = True
 
     def read(self, positions: range) -> dict[int, str]:
         steps: set[int] = set()

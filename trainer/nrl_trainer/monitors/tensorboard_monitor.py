@@ -40,6 +40,7 @@ class TensorBoardMonitor:
         owned = OwnedFiles(self._directory.path)
         pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{run_info.name}"  # Users' own writers name their files otherwise.
         owned.claim(root, [pattern])
+        fs.clear_temporary_files(root, f"**/{pattern}")
         old_files = [root / name for name in owned.files(root) if fnmatchcase(name, pattern)]
         # The history has the values, but not the times at which they came.
         self._first_times = {

@@ -16,6 +16,8 @@ from nrl_api.storage import fs
 from nrl_api.storage.checkpoints import HOLD_SECONDS, CheckpointStore, best
 from nrl_api.storage.ownership import ForeignFileError
 from nrl_api.storage.records import CheckpointManifest, StoredFile
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.killed_writes import killed_at_rename
 
 WEIGHTS = b"12345"
 FILES = {"__0_0.distcp": StoredFile(size=len(WEIGHTS), sha256=hashlib.sha256(WEIGHTS).hexdigest())}
@@ -107,6 +109,16 @@ def test_a_save_that_was_cut_short_is_cleared_away_and_a_damaged_one_stays(store
     assert saved(store) == [1]
     store.clear_unfinished()
     assert holding_files(store) == ["step-1", "step-2"]
+
+
+def test_a_checkpoint_is_pruned_whole_after_a_kill_while_it_was_marked_as_damaged(tmp_path):
+    store = RunDirectory(tmp_path).checkpoints
+    save(store, 1)
+    with killed_at_rename(2):  # The first is the receipt's.
+        store.complete()[0].mark_damaged("a wrong checksum")
+    save(store, 2)
+    store.prune(Checkpoints(keep=1))
+    assert fs.names(store.path) == ["step-2"]
 
 
 def test_pruning_keeps_the_newest(store):

@@ -14,6 +14,7 @@ from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.ownership import TAIL_BYTES, ForeignFileError
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory, Superseded
+from tests.support.killed_writes import killed_at_rename
 from tests.unit.api.storage.test_checkpoints import save, saved
 
 RECORD = RunRecord(format_version=1, name="a", uid="1", spec={}, versions={}, fingerprints={})
@@ -209,6 +210,58 @@ def test_what_was_on_its_way_is_cleared_away(directory):
         assert "model.1.partial/weights-8" in files(directory)
     directory.clear_unfinished()
     assert [name for name in files(directory) if name != "attempt"] == ["model/weights-4", "run.yaml"]
+
+
+# Each with the number of renames that it takes.
+WRITES = {
+    "record": (lambda directory: directory.write_record(RECORD), 5),
+    "metrics": (lambda directory: directory.add_metrics({"step": 1}), 1),
+    "samples": (lambda directory: directory.write_samples(1, [{}]), 3),
+    "checkpoint": (lambda directory: directory.checkpoints.begin(5, 1), 1),
+    "log": (lambda directory: AppendableFile(directory.log(1)).append(b"a line\n"), 1),
+    "stacks": (lambda directory: directory.write_beside_log(directory.stacks(1), b"stacks"), 3),
+    "packages": (lambda directory: fs.replace(directory.code / "packages-0123.tar.gz", b"12"), 1),
+    "trace": (lambda directory: fs.replace(directory.traces(3) / "rank-0.json.gz", b"12"), 1),
+}
+
+
+def temporary_files(directory):
+    return [name for name in fs.sizes(directory.path) if name.endswith((".partial", ".draft"))]
+
+
+@pytest.mark.parametrize(
+    ("name", "rename"), [(name, rename) for name, (_, renames) in WRITES.items() for rename in range(1, renames + 1)]
+)
+def test_the_next_attempt_removes_what_a_killed_write_has_left(tmp_path, name, rename):
+    directory = RunDirectory(tmp_path)
+    directory.take_over(1)
+    directory.write_record(RECORD)
+    write, _ = WRITES[name]
+    with killed_at_rename(rename):
+        write(directory)
+    assert temporary_files(directory)
+
+    directory.take_over(3)
+    assert temporary_files(directory) == []
+    assert directory.record() == RECORD
+
+
+def test_taking_over_leaves_the_writes_of_others_alone(tmp_path):
+    directory = RunDirectory(tmp_path)
+    directory.write_record(RECORD)
+    save(directory.checkpoints, 1)
+    writes = [
+        lambda: AppendableFile(directory.log(10)).append(b"a line\n"),
+        lambda: directory.checkpoints.hold("1", None),
+        lambda: fs.replace(directory.code / "project/data.tar.gz", b"theirs"),
+        lambda: fs.replace(directory.path / "notes.txt", b"theirs"),
+    ]
+    for write in writes:
+        with killed_at_rename():
+            write()
+
+    directory.take_over(10)
+    assert len(temporary_files(directory)) == len(writes)
 
 
 def test_files_of_others_outlast_exports_and_clearing(directory):

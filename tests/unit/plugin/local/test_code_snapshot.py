@@ -11,6 +11,7 @@ from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.code_sources import fill
 from tests.support.common import tiny_run, write_manifest
+from tests.support.killed_writes import killed_at_rename
 
 
 def take_snapshot(home, new_code=False, **changes):
@@ -67,6 +68,13 @@ def test_a_folder_of_the_users_own_code_is_no_run_directory(tmp_path):
     with pytest.raises(UserError, match="holds files that no run wrote"):
         take_snapshot(tmp_path)
     assert (tmp_path / "out/code/libraries/mine.py").exists()
+
+
+def test_a_launch_that_was_killed_while_it_listed_its_files_can_be_repeated(tmp_path):
+    fill(tmp_path, {"graders.py": "first"})
+    with killed_at_rename():
+        take_snapshot(tmp_path)
+    assert (take_snapshot(tmp_path) / "graders.py").read_text() == "first"
 
 
 def test_a_sweep_takes_its_snapshots_before_its_first_run_and_outlasts_a_failure(tmp_path, nrl, monkeypatch):

@@ -25,6 +25,7 @@ from nrl_trainer.experience import Episode, Group, LengthLimit
 from nrl_trainer.samples import Completion, Sample
 from tests.support.buffers.locations import VOCABULARY, group, groups
 from tests.support.common import spec
+from tests.support.killed_writes import killed_at_rename
 
 on_disk = pytest.mark.parametrize("new_location", ["files"], indirect=True)
 FORMAT_1 = """{
@@ -109,6 +110,18 @@ def test_a_crash_within_a_step_leaves_no_trace(location, monkeypatch, writes):
     writer.put(2, groups(2))
     writer.put(3, groups(3, 4))
     assert location.reader().take(0, 5) == groups(*range(5))
+
+
+@on_disk
+@pytest.mark.parametrize("rename", [1, 2, 3])
+def test_the_next_writer_removes_what_a_killed_one_has_left(location, rename):
+    writer = location.writer()
+    with killed_at_rename(rename):
+        writer.put(1, groups(0, 1))
+    location.reader().take(0, 1)
+    assert len(list(location.folder.rglob("*.partial"))) == 1
+    location.writer()
+    assert list(location.folder.rglob("*.partial")) == []
 
 
 @on_disk
