@@ -17,7 +17,7 @@ from nrl_api.storage.checkpoints import HOLD_SECONDS, CheckpointStore, best
 from nrl_api.storage.ownership import ForeignFileError
 from nrl_api.storage.records import CheckpointManifest, StoredFile
 from nrl_api.storage.run_directory import RunDirectory
-from tests.support.killed_writes import killed_at_rename
+from tests.support.killed_writes import Killed, killed_at_rename
 
 WEIGHTS = b"12345"
 FILES = {"__0_0.distcp": StoredFile(size=len(WEIGHTS), sha256=hashlib.sha256(WEIGHTS).hexdigest())}
@@ -274,10 +274,6 @@ def test_a_checkpoint_that_is_held_outlasts_pruning_for_a_while(store, which, st
     with mock.patch("nrl_api.storage.checkpoints.time", mock.Mock(time=lambda: time.time() + HOLD_SECONDS + 1)):
         store.prune(Checkpoints(keep=1))
     assert saved(store) == [4]
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.mark.parametrize("new_directory", ["disk", "no-folder-renames"], indirect=True)
